@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/place"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -92,7 +93,9 @@ func (r *run) consume(ctx context.Context) error {
 		r.queue.stop()
 	})
 	consumed := make(chan error, 1)
-	go func() { consumed <- r.source.Consume(ctx, r.cfg.Consumer, r.deliver) }()
+	go func() {
+		consumed <- r.source.Consume(place.WithStore(ctx, r.pool, r.schema, r.cfg.Consumer), r.cfg.Consumer, r.deliver)
+	}()
 
 	select {
 	case err = <-consumed:
