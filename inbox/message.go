@@ -46,6 +46,10 @@ type Message struct {
 	Payload []byte
 	// Attempt is one more than the failures counted so far.
 	Attempt int
+
+	// formerly is the identity that an earlier release gave this record, where
+	// that differs from today's, and otherwise zero. A claim under it counts.
+	formerly Identity
 }
 
 // read turns a record into a message. With an error, the message has a made-up
