@@ -39,6 +39,9 @@ type Config struct {
 	// clients (the default), "sarama" (FNV-1a) or "librdkafka" (CRC-32). Use the
 	// one that the topic's other producers use.
 	Partitioner string
+	// Compression is the codec for what is published: "none" (the default),
+	// "gzip", "snappy", "lz4" or "zstd". Consumers read them all without a setting.
+	Compression string
 	// ClientID names the client in the broker's logs and quotas. The default is "pgonce".
 	ClientID string
 	// Logger defaults to slog.Default().
@@ -46,8 +49,8 @@ type Config struct {
 }
 
 // Sarama returns settings for watermill-kafka's Publisher and Subscriber: this
-// Config's security and partitioner, acknowledgement by all in-sync replicas,
-// committed records only, and the earliest offset for a new group.
+// Config's security, partitioner and compression, acknowledgement by all in-sync
+// replicas, committed records only, and the earliest offset for a new group.
 //
 // The result holds the SASL password. A PasswordFile for PLAIN is read now and
 // not again; all other files are read for each connection.
@@ -142,6 +145,10 @@ func (c Config) check() (_ *Config, err error) {
 	if c.Partitioner = cmp.Or(strings.ToLower(strings.TrimSpace(c.Partitioner)), "murmur2"); c.partitioner() == nil {
 		return nil, errors.New("Config.Partitioner is unknown: use murmur2, sarama or librdkafka")
 	}
+	c.Compression = cmp.Or(strings.ToLower(strings.TrimSpace(c.Compression)), "none")
+	if new(sarama.CompressionCodec).UnmarshalText([]byte(c.Compression)) != nil {
+		return nil, errors.New("Config.Compression is unknown: use none, gzip, snappy, lz4 or zstd")
+	}
 	if _, err := c.TLS.load(); err != nil {
 		return nil, err
 	}
@@ -163,6 +170,11 @@ func (c *Config) partitioner() sarama.PartitionerConstructor {
 	return nil
 }
 
+func (c *Config) codec() (codec sarama.CompressionCodec) {
+	_ = codec.UnmarshalText([]byte(c.Compression)) // check has refused any other name.
+	return codec
+}
+
 // sarama returns settings whose connections all close when life ends. That is
 // the only way to interrupt sarama, which takes no contexts.
 func (c *Config) sarama(life context.Context) (*sarama.Config, error) {
@@ -180,6 +192,7 @@ func (c *Config) sarama(life context.Context) (*sarama.Config, error) {
 	s.Producer.RequiredAcks = sarama.WaitForAll
 	s.Producer.Return.Successes = true
 	s.Producer.Partitioner = c.partitioner()
+	s.Producer.Compression = c.codec()
 
 	s.Consumer.Return.Errors = true
 	s.Consumer.IsolationLevel = sarama.ReadCommitted

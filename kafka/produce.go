@@ -87,6 +87,7 @@ func (p *Publisher) produce(ctx context.Context, addr, topic string, lanes []*la
 		if batch == nil || size > room && len(aboard) > 0 {
 			continue
 		}
+		batch.Codec, batch.CompressionLevel = p.cluster.config.codec(), sarama.CompressionLevelDefault
 		request.AddBatch(topic, l.partition, batch)
 		aboard, room = append(aboard, l), room-size
 	}

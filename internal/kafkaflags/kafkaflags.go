@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -27,6 +28,7 @@ func settings() []setting {
 		{"KAFKA_BROKERS", "Brokers", "Kafka's addresses, as host:port separated by commas"},
 		{"KAFKA_CLIENT_ID", "ClientID", "name in the broker's logs and quotas; pgonce if unset"},
 		{"KAFKA_PARTITIONER", "Partitioner", "key hash: murmur2 (if unset), sarama or librdkafka"},
+		{"KAFKA_COMPRESSION", "Compression", "codec for publishing: none (if unset), gzip, snappy, lz4 or zstd"},
 		{"KAFKA_TLS", "TLS.Enabled", "use TLS; implied by the other TLS settings"},
 		{"KAFKA_TLS_CA_FILE", "TLS.CAFile", "PEM file of authorities to trust instead of the system's"},
 		{"KAFKA_TLS_CERT_FILE", "TLS.CertFile", "PEM file of the client's certificate"},
@@ -38,6 +40,7 @@ func settings() []setting {
 		{"KAFKA_SASL_PASSWORD", "SASL.Password", ""},
 		{"KAFKA_SASL_TOKEN_FILE", "SASL.TokenFile", "file that holds the OAUTHBEARER token, in place of $KAFKA_SASL_TOKEN"},
 		{"KAFKA_SASL_TOKEN", "SASL.Token", ""},
+		{"KAFKA_SASL_EXTENSIONS", "SASL.Extensions", "name=value pairs to send with the OAUTHBEARER token, separated by commas"},
 	}
 }
 
@@ -79,6 +82,7 @@ func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
 	config := kafka.Config{
 		ClientID:    get("KAFKA_CLIENT_ID"),
 		Partitioner: get("KAFKA_PARTITIONER"),
+		Compression: get("KAFKA_COMPRESSION"),
 		TLS: kafka.TLS{
 			CAFile:     get("KAFKA_TLS_CA_FILE"),
 			CertFile:   get("KAFKA_TLS_CERT_FILE"),
@@ -104,6 +108,12 @@ func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
 		return kafka.Config{}, errors.New("KAFKA_TLS (--kafka-tls) is false, but other TLS settings are given: remove it or them")
 	}
 	var err error
+	if config.SASL.Extensions, err = parseExtensions(get("KAFKA_SASL_EXTENSIONS")); err != nil {
+		return kafka.Config{}, reword(err)
+	}
+	if len(config.SASL.Extensions) > 0 && !strings.EqualFold(config.SASL.Mechanism, "OAUTHBEARER") {
+		return kafka.Config{}, reword(errors.New("Config.SASL.Extensions go with a token: remove them, or set Config.SASL.Mechanism to OAUTHBEARER"))
+	}
 	if config.Brokers, err = kafka.ParseBrokers(get("KAFKA_BROKERS")); err == nil {
 		_, err = config.Sarama()
 	}
@@ -111,6 +121,33 @@ func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
 		return kafka.Config{}, reword(err)
 	}
 	return config, nil
+}
+
+// extension is a name and a value as RFC 7628 allows them, and so Kafka.
+var extension = regexp.MustCompile(`^([A-Za-z]+)\s*=\s*([ -~]+)$`)
+
+// parseExtensions reads "a=1,b=2". As in librdkafka, `\,` is a comma within a value.
+func parseExtensions(list string) (map[string]string, error) {
+	const escapedComma = "\x00" // No variable or argument can hold this byte.
+	var pairs map[string]string
+	for i, item := range strings.Split(strings.ReplaceAll(list, `\,`, escapedComma), ",") {
+		if item = strings.TrimSpace(strings.ReplaceAll(item, escapedComma, ",")); item == "" {
+			continue
+		}
+		// Errors do not show the item, which may be a secret.
+		pair := extension.FindStringSubmatch(item)
+		if pair == nil {
+			return nil, fmt.Errorf(`item %d of Config.SASL.Extensions is not name=value: a name has only letters, and a comma in a value is written \,`, i+1)
+		}
+		if _, repeated := pairs[pair[1]]; repeated || pair[1] == "auth" {
+			return nil, fmt.Errorf("item %d of Config.SASL.Extensions has a name that is taken: give each once, and leave auth to the token", i+1)
+		}
+		if pairs == nil {
+			pairs = map[string]string{}
+		}
+		pairs[pair[1]] = pair[2]
+	}
+	return pairs, nil
 }
 
 // reword names the variables and flags where err names Config's fields.

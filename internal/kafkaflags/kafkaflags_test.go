@@ -34,6 +34,19 @@ func TestFlagsOverruleVariables(t *testing.T) {
 	}, config)
 }
 
+func TestCompressionAndExtensions(t *testing.T) {
+	t.Parallel()
+	config, err := parse(t, env{
+		"KAFKA_BROKERS": "a.test", "KAFKA_COMPRESSION": " ZSTD ", "KAFKA_SASL_MECHANISM": "oauthbearer", "KAFKA_SASL_TOKEN": "t",
+		"KAFKA_SASL_EXTENSIONS": ` logicalCluster = lkc-1,, identityPoolId=pool-1\,pool-2,padded=YQ==,`,
+	})
+	require.NoError(t, err)
+	require.Equal(t, map[string]string{"logicalCluster": "lkc-1", "identityPoolId": "pool-1,pool-2", "padded": "YQ=="}, config.SASL.Extensions)
+	settings, err := config.Sarama()
+	require.NoError(t, err)
+	require.Equal(t, "zstd", settings.Producer.Compression.String())
+}
+
 func TestErrorsNameTheVariableAndItsFlag(t *testing.T) {
 	t.Parallel()
 	for want, variables := range map[string]env{
@@ -42,6 +55,10 @@ func TestErrorsNameTheVariableAndItsFlag(t *testing.T) {
 		"other TLS settings are given":                          {"KAFKA_TLS": "FALSE", "KAFKA_TLS_CA_FILE": "ca.pem"},
 		"KAFKA_TLS_CA_FILE (--kafka-tls-ca-file) must":          {"KAFKA_TLS": "Yes", "KAFKA_TLS_CA_FILE": "absent.pem"},
 		"KAFKA_TLS_CERT_FILE (--kafka-tls-cert-file) must":      {"KAFKA_TLS_CERT_FILE": "absent.pem", "KAFKA_TLS_KEY_FILE": "absent.pem"},
+		"KAFKA_COMPRESSION (--kafka-compression) is unknown":    {"KAFKA_COMPRESSION": "brotli"},
+		"item 2 of KAFKA_SASL_EXTENSIONS (--kafka-sasl-ext":     {"KAFKA_SASL_EXTENSIONS": "a=1,2"},
+		"has a name that is taken":                              {"KAFKA_SASL_EXTENSIONS": "a=1,a=2"},
+		"(--kafka-sasl-mechanism) to OAUTHBEARER":               {"KAFKA_SASL_EXTENSIONS": "a=1"},
 		"KAFKA_PARTITIONER (--kafka-partitioner)":               {"KAFKA_PARTITIONER": "random"},
 		"one of KAFKA_SASL_PASSWORD and KAFKA_SASL_PASSWORD_FI": {"KAFKA_SASL_MECHANISM": "plain"},
 		"(--kafka-sasl-password-file) must":                     {"KAFKA_SASL_MECHANISM": "plain", "KAFKA_SASL_USERNAME": "a", "KAFKA_SASL_PASSWORD_FILE": "absent"},
