@@ -69,7 +69,7 @@ func (p *Postgres) create(ctx context.Context, user *syscall.Credential, opts Po
 			return err
 		}
 	}
-	data, passwordFile := filepath.Join(p.dir.path, "data"), filepath.Join(p.dir.path, "password")
+	data, passwordFile := p.dataDir(), filepath.Join(p.dir.path, "password")
 	if err := writeFileFor(user, passwordFile, p.adminPassword); err != nil {
 		return err
 	}
