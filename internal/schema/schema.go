@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 )
@@ -65,13 +66,16 @@ func (n Name) Check(ctx context.Context, db Querier) error {
 	return nil
 }
 
-// Explain turns the error of one of pgonce's own statements into
-// ErrNotMigrated where it says that a table or the schema is missing.
+// Explain adds the remedy to the error of one of pgonce's own statements. Where
+// a table or the schema is missing, the result wraps ErrNotMigrated.
 func (n Name) Explain(err error) error {
-	const undefinedTable, undefinedSchema = "42P01", "3F000"
-	var pgErr *pgconn.PgError
-	if errors.As(err, &pgErr) && (pgErr.Code == undefinedTable || pgErr.Code == undefinedSchema) {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	switch {
+	case !ok:
+	case pgErr.Code == pgerrcode.UndefinedTable || pgErr.Code == pgerrcode.InvalidSchemaName:
 		return n.notMigrated()
+	case pgErr.Code == pgerrcode.InsufficientPrivilege && pgErr.Routine == "check_enable_rls":
+		return fmt.Errorf("%w; pgonce must see every row of its tables: disable row-level security on that one, or give this role BYPASSRLS", err)
 	}
 	return err
 }

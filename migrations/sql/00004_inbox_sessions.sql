@@ -42,3 +42,17 @@ CREATE INDEX inbox_mismatch_open ON {schema}.inbox_mismatch (consumer, noticed_a
 CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'SELECT, INSERT, DELETE ON {schema}.inbox_mismatch');
 CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_mismatch');
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'UPDATE ON {schema}.inbox_mismatch');
+
+-- Only await_standby sets this, and nothing reads it.
+CREATE SEQUENCE {schema}.standby_probe;
+GRANT SELECT, UPDATE ON SEQUENCE {schema}.standby_probe TO PUBLIC;
+
+-- Makes the caller's commit wait until the synchronous standby has all that the
+-- caller has seen. PostgreSQL waits only in a transaction that has written to
+-- its log. Setting a sequence does, without a lock or a dead row.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.await_standby() RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN current_setting('synchronous_standby_names') <> '' THEN setval('{schema}.standby_probe', 1) = 1 ELSE false END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.await_standby TO PUBLIC;

@@ -1,0 +1,137 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgonce/pgonce/internal/schema"
+)
+
+// ErrNotDurable says that a transaction has committed on the primary, but that a
+// failover could still lose it.
+var ErrNotDurable = errors.New("the commit's wait for the synchronous standby was cancelled, so a failover could lose it: bring the standby back")
+
+// CommitSQL ends a transaction. PostgreSQL reports a cancelled wait for the
+// standby only by a warning, which client_min_messages must therefore not hide.
+const CommitSQL = `SET LOCAL client_min_messages = warning; commit`
+
+// cleanupTimeout bounds a rollback or a cancellation, which outlive their context.
+const cleanupTimeout = 2 * time.Second
+
+// Commit commits the transaction that is open on conn, and returns nil only if
+// it is durable. A pgx.Tx does not learn of this, so must not be used afterwards.
+func Commit(ctx context.Context, conn *pgx.Conn) error {
+	_, err := Send(ctx, conn, CommitSQL)
+	return err
+}
+
+// Send runs statements without arguments, one of them CommitSQL, in one round
+// trip. It returns the first value of each row that they yield.
+//
+// It reads the server's messages itself, because pgx shows warnings only to
+// whoever configured the pool.
+func Send(ctx context.Context, conn *pgx.Conn, statements string) (values []string, err error) {
+	wire := conn.PgConn()
+	if wire.IsClosed() || wire.IsBusy() {
+		return nil, errors.New("the connection is closed or has a query unfinished")
+	}
+	wire.Frontend().SendQuery(&pgproto3.Query{String: statements})
+	if err := wire.Frontend().Flush(); err != nil {
+		_ = conn.Close(ctx)
+		return nil, err
+	}
+	var failure error
+	for {
+		message, err := wire.ReceiveMessage(ctx)
+		if err != nil {
+			abandon(wire)
+			return nil, err
+		}
+		switch m := message.(type) {
+		case *pgproto3.DataRow:
+			values = append(values, string(m.Values[0]))
+		case *pgproto3.NoticeResponse:
+			// The warning has no code of its own, and its text may be translated.
+			if m.Routine == "SyncRepWaitForLSN" {
+				failure = ErrNotDurable
+			}
+		case *pgproto3.ErrorResponse:
+			failure = pgconn.ErrorResponseToPgError(m)
+		case *pgproto3.ReadyForQuery:
+			return values, failure
+		}
+	}
+}
+
+// abandon closes a connection whose answer is overdue. A server process that
+// waits for its standby does not notice that, and would keep its locks and its
+// connection slot, so the wait is cancelled first.
+func abandon(wire *pgconn.PgConn) {
+	if wire.IsClosed() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
+	defer cancel()
+	_ = wire.CancelRequest(ctx)
+	_ = wire.Close(ctx)
+}
+
+// Transact runs fn in a transaction at READ COMMITTED that begins with [Pin] and
+// ends with [Commit]. If ctx has a deadline, a client that freezes holds its locks
+// only a little longer than that.
+func Transact(ctx context.Context, pool *pgxpool.Pool, fn func(pgx.Tx) error) (err error) {
+	defer func() { LeaveIfReadOnly(pool, err) }()
+	conn, err := pool.Acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Release()
+	defer Rollback(ctx, conn.Conn())
+
+	var begin pgx.Batch
+	begin.BeginTx(pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
+	begin.Queue(Pin)
+	if deadline, ok := ctx.Deadline(); ok {
+		begin.Queue(`SELECT `+LimitIdle, min(time.Until(deadline)+cleanupTimeout, 24*time.Hour).Milliseconds())
+	}
+	results := conn.Conn().SendBatch(ctx, &begin)
+	tx := results.Tx()
+	if err := results.Close(); err != nil {
+		return err
+	}
+	if err := fn(tx); err != nil {
+		return err
+	}
+	return Commit(ctx, conn.Conn())
+}
+
+// Rollback ends the transaction that is open on conn, if there is one, even
+// after ctx is done. Where that fails the pool closes the connection, to the
+// same effect.
+func Rollback(ctx context.Context, conn *pgx.Conn) {
+	if wire := conn.PgConn(); wire.IsClosed() || wire.IsBusy() || wire.TxStatus() == 'I' {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
+	defer cancel()
+	_, _ = conn.Exec(ctx, "rollback")
+}
+
+// AwaitStandby returns nil once the synchronous standby has everything that was
+// visible before the call. It takes one round trip, and writes nothing on a
+// server that has no such standby.
+func AwaitStandby(ctx context.Context, pool *pgxpool.Pool, name schema.Name) error {
+	err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+		defer Rollback(ctx, conn.Conn())
+		_, err := Send(ctx, conn.Conn(), name.SQL(`BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {schema}.await_standby(), `+Durable+`; `+CommitSQL))
+		return err
+	})
+	LeaveIfReadOnly(pool, err)
+	return err
+}
