@@ -1,5 +1,57 @@
 -- +goose Up
 
+-- How far each consumer has read each partition: every record before
+-- next_offset is applied, parked or held in this database. A failover or a
+-- restore takes a row back together with the claims that it covers.
+CREATE TABLE {schema}.inbox_place (
+    next_offset    bigint NOT NULL,
+    first_offset   bigint NOT NULL,  -- where the consumer first started
+    holder         bigint NOT NULL,  -- drawn anew by whoever takes the partition, so that its former reader cannot write here
+    partition      integer NOT NULL,
+    leader_epoch   integer NOT NULL, -- of the record before next_offset, or -1
+    consumer       text COLLATE "C" NOT NULL,
+    cluster_id     text COLLATE "C" NOT NULL,
+    consumer_group text COLLATE "C" NOT NULL,
+    topic          text COLLATE "C" NOT NULL,
+    topic_id       text COLLATE "C" NOT NULL, -- empty if the broker has none
+    CONSTRAINT inbox_place_pkey PRIMARY KEY (consumer, cluster_id, consumer_group, topic, partition)
+) WITH (fillfactor = 50);
+CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'SELECT, INSERT, UPDATE ON {schema}.inbox_place');
+CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_place');
+
+-- PostgreSQL empties an unlogged table whenever it recovers from a crash, which
+-- it can do without a restart. A source puts the one row back before it reads
+-- its place.
+CREATE UNLOGGED TABLE {schema}.inbox_epoch_start (
+    noticed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    only_row   boolean NOT NULL DEFAULT true,
+    CONSTRAINT inbox_epoch_start_pkey PRIMARY KEY (only_row),
+    CONSTRAINT inbox_epoch_start_only_row CHECK (only_row)
+);
+GRANT SELECT ON {schema}.inbox_epoch_start TO PUBLIC;
+CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'INSERT ON {schema}.inbox_epoch_start');
+
+-- A number that changes whenever the database may have lost commits. It also
+-- changes on some harmless occasions, such as a restart. Only equality means anything.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_epoch() RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF pg_is_in_recovery() THEN
+        RETURN 0; -- a standby cannot read an unlogged table
+    END IF;
+    RETURN hashtextextended(concat_ws(' ',
+        -- Another server, or one that was started from a base backup.
+        extract(epoch FROM pg_postmaster_start_time()),
+        -- Another database or table of the same server, as after restoring a dump.
+        pg_relation_filepath('{schema}.inbox_place'),
+        -- Crash recovery. A row that a dump has brought back has another xmin.
+        (SELECT concat_ws(' ', xmin, extract(epoch FROM noticed_at)) FROM {schema}.inbox_epoch_start)
+    ), 0);
+END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_epoch TO PUBLIC;
+
 -- Records that left the broker before a consumer had read them. A row stays
 -- until an operator clears it.
 CREATE TABLE {schema}.inbox_skipped (
