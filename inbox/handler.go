@@ -3,7 +3,6 @@ package inbox
 import (
 	"context"
 	"database/sql"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -25,13 +24,14 @@ const AnyType = "*"
 // An error or a panic rolls back and is retried, so fn may run more than once
 // and should have no effect outside tx. The transaction is lent: ending it is a
 // failure, while savepoints (tx.Begin) are fine. A payload that decode refuses
-// is parked at once.
+// is parked at once. If T is a pointer, a [Tombstone] is nil.
 func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
+		takesNil: isPointer[T](),
 		one: func(ctx context.Context, l *loan, m *Message) error {
-			value, err := decode(m.Payload)
+			value, err := decodeMessage(decode, m)
 			if err != nil {
-				return undecodable(err)
+				return err
 			}
 			return fn(ctx, l.pgx, *m, value)
 		},
@@ -42,11 +42,12 @@ func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn fun
 // runs on a connection of the inbox's pool, through pgx's driver.
 func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, *sql.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
-		viaSQL: true,
+		takesNil: isPointer[T](),
+		viaSQL:   true,
 		one: func(ctx context.Context, l *loan, m *Message) error {
-			value, err := decode(m.Payload)
+			value, err := decodeMessage(decode, m)
 			if err != nil {
-				return undecodable(err)
+				return err
 			}
 			return fn(ctx, l.sql, *m, value)
 		},
@@ -59,12 +60,13 @@ func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn 
 // until the message at fault is alone.
 func HandleBatch[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, []Message, []T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
+		takesNil: isPointer[T](),
 		many: func(ctx context.Context, l *loan, messages []Message) (int, error) {
 			values := make([]T, len(messages))
 			for i := range messages {
 				var err error
-				if values[i], err = decode(messages[i].Payload); err != nil {
-					return i, undecodable(err)
+				if values[i], err = decodeMessage(decode, &messages[i]); err != nil {
+					return i, err
 				}
 			}
 			return nobody, fn(ctx, l.pgx, messages, values)
@@ -81,20 +83,6 @@ func (in *Inbox) Ignore(types ...string) {
 	}
 }
 
-// JSON decodes a payload with encoding/json.
-func JSON[T any](payload []byte) (T, error) {
-	var value T
-	err := json.Unmarshal(payload, &value)
-	return value, err
-}
-
-// Raw passes a payload on as it is.
-func Raw(payload []byte) ([]byte, error) { return payload, nil }
-
-func undecodable(err error) error {
-	return Permanent(fmt.Errorf("decode the payload: %w", err))
-}
-
 // nobody is the suspect of a failure that points at no one message.
 const nobody = -1
 
@@ -103,11 +91,16 @@ type route struct {
 	one    func(context.Context, *loan, *Message) error
 	many   func(context.Context, *loan, []Message) (suspect int, err error)
 	viaSQL bool
+	// takesNil says that the handler is for a pointer, and so gets its type's tombstones.
+	takesNil bool
 }
 
 var (
 	ignored   = &route{}
 	unhandled = &route{one: func(_ context.Context, _ *loan, m *Message) error {
+		if m.Payload == nil {
+			return fmt.Errorf("type %.255q has no handler, and %w", m.Type, errTombstone)
+		}
 		return fmt.Errorf("type %.255q has no handler: register one with Handle, or call Ignore", m.Type)
 	}}
 )
@@ -122,6 +115,35 @@ func (rs routes) of(typ string) *route {
 		return r
 	}
 	return unhandled
+}
+
+// ofMessage is the route of a message that has an identity.
+func (rs routes) ofMessage(m *Message) *route {
+	typ := m.Type
+	if rs[typ] == nil {
+		typ = rs.otherSpelling(m)
+	}
+	if m.Payload == nil {
+		return rs.ofTombstone(m, typ)
+	}
+	return rs.of(typ)
+}
+
+// otherSpelling finds the registered form of a type whose header is in JSON.
+// Earlier releases took such a header as it was. So a program may have registered
+// the type with its quotes, and a row of inbox_aside may have it with them.
+func (rs routes) otherSpelling(m *Message) string {
+	if plain, changed := plainHeaders(m.Headers); changed {
+		for name, sent := range m.Headers {
+			if m.Type == sent && rs[plain[name]] != nil {
+				return plain[name]
+			}
+			if m.Type == plain[name] && rs[sent] != nil {
+				return sent
+			}
+		}
+	}
+	return m.Type
 }
 
 // types lists the registered types in their stored form.

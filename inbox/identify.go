@@ -26,34 +26,45 @@ var errNoIdentity = errors.New("the record has no identity: send ce_source, ce_t
 // and a nil typ stand for the topic.
 //
 // A record without that biz ID is read as usual. One that has the biz ID but
-// not the type is parked.
+// not the type is parked, unless it is a tombstone.
 func IdentifyBy(source string, typ, bizID func(Record) string) func(Record) (Identity, error) {
 	return func(rec Record) (Identity, error) {
 		if bizID == nil {
 			return Identity{}, errors.New("IdentifyBy's bizID is nil: pass Header, JSONField or RecordKey")
 		}
-		id := Identity{Source: source, BizID: bizID(rec), Occurrence: rec.Headers[wire.Occurrence]}
+		id := Identity{Source: source, BizID: bizID(rec), Occurrence: rec.plainHeaders()[wire.Occurrence]}
 		if id.BizID == "" || typ == nil {
 			return id, nil
 		}
-		if id.Type = typ(rec); id.Type == "" {
+		if id.Type = typ(rec); id.Type == "" && (rec.Payload != nil || rec.literal) {
 			return id, errors.New("the record has a biz ID but no type: check where IdentifyBy looks for it")
 		}
 		return id, nil
 	}
 }
 
-// Header reads a header, whose name may be in any letter case.
+// Header reads a header, whose name may be in any letter case. It takes off the
+// JSON quotes that Spring or Kafka Connect added.
 func Header(name string) func(Record) string {
 	name = strings.TrimSpace(name)
-	return func(rec Record) string { return headerValue(rec.Headers, name) }
+	return func(rec Record) string { return headerValue(rec.plainHeaders(), name) }
 }
 
 // JSONField reads a string or a number from a JSON payload, at a path such as
 // "id" or "meta.event_id". A number keeps its digits as they were written.
-// Anything else reads as empty.
+// Anything else reads as empty. It reads through the same wrappings as [JSON].
 func JSONField(path string) func(Record) string {
-	return func(rec Record) string { return jsonText(jsonMember(rec.Payload, path)) }
+	return func(rec Record) string {
+		// The path may lead through the envelope, as "payload.id" does.
+		if text := jsonText(jsonMember(rec.Payload, path)); text != "" || rec.literal {
+			return text
+		}
+		document := bareJSON(rec.Payload)
+		if text := jsonText(jsonMember(document, path)); text != "" {
+			return text
+		}
+		return jsonText(jsonMember(jsonContent(document), path))
+	}
 }
 
 // RecordKey reads the record's key. As a biz ID it suits only topics where each
@@ -80,6 +91,9 @@ func (id Identity) IdempotencyKey(purpose string) string {
 func recognize(sent Record, identify func(Record) (Identity, error)) (Record, Identity, error) {
 	rec, malformed := unwrapDeclared(sent)
 	id, err := identityOf(rec, identify)
+	if sent.Payload == nil && !sent.literal {
+		id, err = tombstoneIdentity(rec, id, err)
+	}
 	if err == nil {
 		return rec, id, nil
 	}
@@ -91,6 +105,15 @@ func recognize(sent Record, identify func(Record) (Identity, error)) (Record, Id
 		err = cmp.Or(malformed, err)
 	}
 	return sent, Identity{}, err
+}
+
+// plainHeaders is the record's headers as identities are read from them.
+func (rec Record) plainHeaders() map[string]string {
+	if rec.literal {
+		return rec.Headers
+	}
+	plain, _ := plainHeaders(rec.Headers)
+	return plain
 }
 
 func identityOf(rec Record, identify func(Record) (Identity, error)) (id Identity, err error) {
@@ -116,10 +139,10 @@ func identityOf(rec Record, identify func(Record) (Identity, error)) (id Identit
 }
 
 // usualIdentity reads a binary CloudEvent, else a message from Watermill, else
-// one from Debezium's outbox router. Stored claims depend on its answers, so a
-// record that has one must keep it in every release.
+// one from Debezium's outbox router. Stored claims depend on its answers: see
+// readAsReleased before changing one.
 func usualIdentity(rec Record) Identity {
-	h := rec.Headers
+	h := rec.plainHeaders()
 	id := Identity{h[wire.Source], h[wire.Type], h[wire.BizID], h[wire.Occurrence]}
 	if id.BizID == "" {
 		id.BizID = h[wire.ID]
@@ -130,10 +153,15 @@ func usualIdentity(rec Record) Identity {
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, h[cqrsName], rec.Topic)
 		id.BizID = cmp.Or(id.BizID, h[wire.WatermillID])
 	case h[debeziumID] != "":
-		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, h[debeziumEventType], h[debeziumType], rec.Topic)
+		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), usualType(rec)
 		id.BizID = cmp.Or(id.BizID, h[debeziumID])
 	}
 	return id
+}
+
+func usualType(rec Record) string {
+	h := rec.plainHeaders()
+	return cmp.Or(h[wire.Type], h[debeziumEventType], h[debeziumType], rec.Topic)
 }
 
 func eventID(headers map[string]string) string {
@@ -141,18 +169,4 @@ func eventID(headers map[string]string) string {
 		return id
 	}
 	return cmp.Or(headers[wire.WatermillID], headers[debeziumID])
-}
-
-// headerValue prefers the exact name, and among other spellings always picks the same.
-func headerValue(headers map[string]string, name string) string {
-	if value, ok := headers[name]; ok {
-		return value
-	}
-	var chosen, value string
-	for spelling, v := range headers {
-		if strings.EqualFold(spelling, name) && spelling > chosen {
-			chosen, value = spelling, v
-		}
-	}
-	return value
 }

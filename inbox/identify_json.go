@@ -18,13 +18,11 @@ import (
 // which then stays as it is. The error matters only if nothing else identifies
 // the record.
 func unwrapDeclared(rec Record) (Record, error) {
-	contentType, outerID := rec.Headers[wire.ContentType], rec.Headers[wire.ID]
-	if outerID == "" {
-		contentType = headerValue(rec.Headers, wire.ContentType)
-	}
-	if !strings.EqualFold(mediaType(contentType), "application/cloudevents+json") {
+	headers := rec.plainHeaders()
+	if !declaresStructured(headers) {
 		return rec, nil
 	}
+	outerID := headers[wire.ID]
 	event, err := unwrap(rec)
 	if err == nil && (outerID == "" || outerID == event.Headers[wire.ID]) {
 		return event, nil
@@ -35,10 +33,22 @@ func unwrapDeclared(rec Record) (Record, error) {
 	return rec, err
 }
 
+func declaresStructured(headers map[string]string) bool {
+	contentType := headers[wire.ContentType]
+	if headers[wire.ID] == "" {
+		contentType = headerValue(headers, wire.ContentType)
+	}
+	return strings.EqualFold(mediaType(contentType), "application/cloudevents+json")
+}
+
 // unwrap turns a structured CloudEvent into the same event in binary mode.
 func unwrap(rec Record) (Record, error) {
 	var members map[string]json.RawMessage
-	if json.Unmarshal(rec.Payload, &members) != nil {
+	document := rec.Payload
+	if !rec.literal {
+		document = jsonContent(bareJSON(document))
+	}
+	if json.Unmarshal(document, &members) != nil {
 		return rec, errors.New("its value is not a JSON object")
 	}
 	for _, name := range []string{"specversion", "id", "source", "type"} {
@@ -67,6 +77,9 @@ func unwrap(rec Record) (Record, error) {
 		} else if string(raw) == "true" || string(raw) == "false" {
 			headers["ce_"+name] = string(raw)
 		}
+	}
+	if data == nil {
+		data = []byte{} // an event without data is no tombstone
 	}
 	rec.Headers, rec.Payload = headers, data
 	return rec, nil

@@ -43,6 +43,7 @@ type Message struct {
 	// Time is when the event happened, else the broker's timestamp, else zero.
 	Time    time.Time
 	Headers map[string]string
+	// Payload is nil for a [Tombstone].
 	Payload []byte
 	// Attempt is one more than the failures counted so far.
 	Attempt int
@@ -55,18 +56,35 @@ type Message struct {
 // read turns a record into a message. With an error, the message has a made-up
 // identity under which it can be parked.
 func read(rec Record, identify func(Record) (Identity, error)) (Message, error) {
+	m, err := readOnce(rec, identify)
+	if old, accepted, differs := readAsReleased(rec, identify); differs {
+		if old.Identity != m.Identity {
+			m.formerly = old.Identity
+		}
+		if accepted && len(old.Payload) != len(m.Payload) {
+			// A structured CloudEvent that was taken whole stays whole, because
+			// its claim has a hash of these bytes. decodeMessage opens it.
+			m.Headers, m.Payload = old.Headers, old.Payload
+		}
+	}
+	return m, err
+}
+
+func readOnce(rec Record, identify func(Record) (Identity, error)) (Message, error) {
 	rec, id, err := recognize(rec, identify)
 	if err != nil {
 		id = Identity{BizID: madeUpID(rec)}
 	}
 	m := Message{
 		Identity: id,
-		ID:       eventID(rec.Headers),
+		ID:       eventID(rec.plainHeaders()),
 		Topic:    rec.Topic,
 		Time:     eventTime(rec),
 		Headers:  rec.Headers,
 		Payload:  rec.Payload,
 	}
+	// A key keeps any JSON around it. Another spelling would let a message
+	// overtake the rows that an earlier release has set aside under this one.
 	if m.Key = rec.Key; m.Key == "" {
 		m.Key = cmp.Or(rec.Headers[wire.Key], m.BizID)
 	}
@@ -86,7 +104,7 @@ func madeUpID(rec Record) string {
 }
 
 func eventTime(rec Record) time.Time {
-	if header := rec.Headers[wire.Time]; header != "" {
+	if header := rec.plainHeaders()[wire.Time]; header != "" {
 		if t, err := time.Parse(time.RFC3339Nano, header); err == nil && plausible(t) {
 			return t
 		}

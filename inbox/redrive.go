@@ -183,9 +183,12 @@ func (w *worker) load(ctx context.Context, it *item) error {
 			it.setback = parkFor(err)
 		} else {
 			m, row.unclaimed = identified, true
+			if m.formerly.Source == "" {
+				m.formerly = Identity{} // that is this row's own claim, and makes it no duplicate
+			}
 		}
 	}
-	it.Message, it.stored, it.route, it.row = m, m.stored(), w.routes.of(m.Type), &row
+	it.Message, it.stored, it.route, it.row = m, m.stored(), w.routes.ofMessage(&m), &row
 	it.history.attempts = row.attempts
 	return nil
 }

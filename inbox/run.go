@@ -155,10 +155,13 @@ func (r *run) deliver(right context.Context, records []Record) {
 	var unwanted []*item
 	for _, rec := range records {
 		m, err := read(rec, r.cfg.Identify)
-		route := r.routes.of(m.Type)
+		route := r.routes.ofMessage(&m)
 		if err != nil {
 			route = unhandled
 			if typ := rec.Headers[wire.Type]; typ != "" && r.cfg.Identify == nil && r.routes.of(typ) == ignored {
+				route = ignored
+			}
+			if m.Payload == nil && r.routes[Tombstone] == ignored {
 				route = ignored
 			}
 		}

@@ -29,6 +29,7 @@ type Record struct {
 	Topic   string
 	Key     string
 	Headers map[string]string
+	// Payload is nil for a [Tombstone], and not nil for an empty value.
 	Payload []byte
 	// Time is the broker's timestamp, if it has one.
 	Time time.Time
@@ -39,4 +40,10 @@ type Record struct {
 	// committed, a duplicate, or durably parked or held, and may be
 	// acknowledged. Otherwise it was given up and must come again.
 	Done func(error)
+
+	// literal asks for the record to be read as in readAsReleased. It is a field
+	// so that it gets through a user's Config.Identify to Header and JSONField.
+	literal bool
+	// fromMarshaler says that Key, Time and Origin come from a wire.Delivery.
+	fromMarshaler bool
 }

@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,9 @@ const maxUnacknowledged = 1024
 // caller's to close. A message is acknowledged once it is committed, parked or
 // held. Its key is its ce_partitionkey metadata, and order is as good as the
 // subscriber's.
+//
+// Give watermill-kafka's Subscriber kafka.Marshaler() as its Unmarshaler. With
+// any other, the inbox cannot see a record's Kafka key and time.
 func FromSubscriber(subscriber message.Subscriber, topics ...string) Source {
 	return &watermillSource{subscriber: subscriber, topics: tidy(topics)}
 }
@@ -36,7 +40,9 @@ func FromSubscriber(subscriber message.Subscriber, topics ...string) Source {
 //
 // The inbox does its own timeouts, retries and parking, so Retry and Timeout
 // middleware are harmless and have nothing to do. Do not use InstantAck or
-// Poison, which acknowledge what is not committed.
+// Poison, which acknowledge what is not committed. A topic's messages enter the
+// middleware one by one, to keep their order. One that the middleware fails goes
+// back to the subscriber, and can be overtaken if that sends ahead.
 func FromRouter(router *message.Router, subscriber message.Subscriber, topics ...string) Source {
 	return &watermillSource{router: router, routed: true, subscriber: subscriber, topics: tidy(topics)}
 }
@@ -133,10 +139,12 @@ func (s *watermillSource) route(subscriptions context.Context, consumer string, 
 	}
 	var handlers []*message.Handler
 	for _, topic := range s.topics {
-		handlers = append(handlers, s.router.AddConsumerHandler("pgonce/"+consumer+"/"+topic, topic, patient{s.subscriber, s},
+		handlers = append(handlers, s.router.AddConsumerHandler("pgonce/"+consumer+"/"+topic, topic, inOrder{patient{s.subscriber, s}},
 			func(msg *message.Message) error {
 				done := make(chan error, 1)
-				if in.pass(topic, msg, func(err error) { done <- err }) && <-done == nil {
+				passed := in.pass(topic, msg, func(err error) { done <- err })
+				markQueued(msg)
+				if passed && <-done == nil {
 					return nil
 				}
 				// Failing at once would have it redelivered in a tight loop.
@@ -198,18 +206,31 @@ func (in *intake) pass(topic string, msg *message.Message, done func(error)) boo
 	if in.ctx.Err() != nil {
 		return false
 	}
+	rec := recordFrom(topic, msg)
+	rec.Done = func(err error) {
+		done(err)
+		<-in.slots
+		in.owed.Done()
+	}
+	in.owed.Add(1)
+	in.deliver(in.ctx, []Record{rec})
+	return true
+}
+
+func recordFrom(topic string, msg *message.Message) Record {
 	headers := make(map[string]string, len(msg.Metadata)+1)
 	maps.Copy(headers, msg.Metadata)
 	if msg.UUID != "" {
 		headers[wire.WatermillID] = msg.UUID
 	}
-	in.owed.Add(1)
-	in.deliver(in.ctx, []Record{{Topic: topic, Key: headers[wire.Key], Headers: headers, Payload: msg.Payload, Done: func(err error) {
-		done(err)
-		<-in.slots
-		in.owed.Done()
-	}}})
-	return true
+	rec := Record{Topic: topic, Key: headers[wire.Key], Headers: headers, Payload: msg.Payload}
+	if text := headers[wire.DeliveryKey]; text != "" {
+		delete(headers, wire.DeliveryKey)
+		if d, ok := wire.DecodeDelivery(text); ok && d.Topic == topic {
+			rec.Key, rec.Time, rec.Origin, rec.fromMarshaler = cmp.Or(rec.Key, d.Key), d.Time, d.Origin, true
+		}
+	}
+	return rec
 }
 
 func (in *intake) drain() {

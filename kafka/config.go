@@ -10,10 +10,6 @@ import (
 	"time"
 
 	"github.com/IBM/sarama"
-	wmkafka "github.com/ThreeDotsLabs/watermill-kafka/v3/pkg/kafka"
-	"github.com/ThreeDotsLabs/watermill/message"
-
-	"github.com/pgonce/pgonce/internal/wire"
 )
 
 const (
@@ -56,14 +52,6 @@ func (c Config) Sarama() (*sarama.Config, error) {
 		return nil, err
 	}
 	return checked.sarama(context.Background())
-}
-
-// Marshaler returns the wire format as a watermill-kafka marshaler. It keys a
-// record by its "ce_partitionkey" metadata, else "ce_bizid", else the UUID.
-func Marshaler() wmkafka.MarshalerUnmarshaler {
-	return wmkafka.NewWithPartitioningMarshaler(func(_ string, m *message.Message) (string, error) {
-		return wire.KeyOf(m), nil
-	})
 }
 
 // isName reports whether s has only the characters of a host or topic name.
