@@ -2,21 +2,41 @@
 ifdef PKG
 MODULES ?= .
 endif
+ifndef MODULES
+everything = true
+endif
 PKG ?= ./...
-MODULES ?= $(shell find . -name '.?*' -prune -o -name testdata -prune -o -name go.mod -exec dirname {} \; | sort)
+MODULES ?= . $(patsubst %/go.mod,./%,$(sort $(wildcard */go.mod)))
 
 # Runs a command in every module, and fails at the end if it failed in any.
 each_module = status=0; for module in $(MODULES); do (cd $$module && $(1)) || status=1; done; exit $$status
 
-.PHONY: test lint demo sandbox record chaos bench test-rabbitmq test-rocketmq bench-brokers
-
 # The modules for other brokers need their servers, and have targets of their own.
-test: MODULES := $(filter-out ./rabbitmq ./rocketmq,$(MODULES))
-# Tests mostly wait, so more run at once than there may be cores.
-# The script travels in the environment so that quotes in ARGS survive.
-test: export TEST_SCRIPT = $(call each_module,go test -race -count=1 -p=3 -parallel=6 -timeout=15m $(ARGS) $(PKG))
+run_tests = go run ./internal/stack/cmd/runtests -modules '$(filter-out ./rabbitmq ./rocketmq,$(MODULES))' -packages '$(PKG)' -left '$(LEFT)'
+
+sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./admin ./internal/session ./internal/place
+
+.PHONY: test test-all test-postgres lint demo sandbox record chaos bench test-rabbitmq test-rocketmq bench-brokers
+
+# Needs only Go. It ends by naming the tests that need more than this machine has.
 test:
-	@go run ./internal/stack/cmd/withservers sh -c "$$TEST_SCRIPT"
+	@$(run_tests) -- $(ARGS)
+ifdef everything
+	@echo 'Also left to `make test-all`: the race detector, which needs a C compiler, and the modules rabbitmq and rocketmq, which need those brokers.'
+endif
+
+# Every test, with the race detector. After `make test LEFT=FILE`, the same LEFT runs only the rest.
+test-all:
+ifdef everything
+	@tools/test-programs
+endif
+	@status=0; $(run_tests) -all -- -race $(ARGS) || status=1; \
+		$(if $(everything),$(MAKE) --no-print-directory --keep-going --jobs=2 test-rabbitmq test-rocketmq || status=1;) exit $$status
+
+# The packages that hold SQL, on another major version of PostgreSQL, which micromamba installs once.
+test-postgres:
+	@bin=$$(tools/postgres '$(VERSION)') && TEST_DATABASE_URL= TEST_POSTGRES_BIN=$$bin \
+		$(MAKE) --no-print-directory test PKG='$(if $(everything),$(sql_packages),$(PKG))'
 
 lint:
 	@$(call each_module,go vet $(PKG) && "$(CURDIR)/tools/golangci-lint" run --config "$(CURDIR)/.golangci.yml" $(PKG))

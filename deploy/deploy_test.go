@@ -33,8 +33,8 @@ func read(t *testing.T, name string) string {
 
 func promtool(t *testing.T, args ...string) {
 	t.Helper()
-	out, err := exec.CommandContext(t.Context(), "promtool", args...).CombinedOutput()
-	require.NoError(t, err, "promtool comes with Prometheus\n%s", out)
+	out, err := exec.CommandContext(t.Context(), testenv.Program(t, "promtool"), args...).CombinedOutput()
+	require.NoError(t, err, "%s", out)
 }
 
 // matches returns the first group of each match.

@@ -14,7 +14,6 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/inbox/redisfilter"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/stack"
 	"github.com/pgonce/pgonce/internal/testenv"
 )
 
@@ -143,8 +142,7 @@ func TestFilterDoesNotOutliveADumpOrARewoundServer(t *testing.T) {
 	w.schema = schema.Name(testenv.Migrated(t, w.db))
 	w.exec(`CREATE TABLE {schema}.effects (n bigserial, key bytea, biz_id bytea)`)
 	client := func(program, input string, args ...string) string {
-		path, err := server.Binary(program)
-		require.NoError(t, err)
+		path := testenv.PostgresProgram(t, server, program)
 		cmd := exec.CommandContext(t.Context(), path, append(args, server.URL())...)
 		cmd.Stdin = strings.NewReader(input)
 		output, err := cmd.CombinedOutput()
@@ -176,9 +174,7 @@ func TestFilterDoesNotOutliveADumpOrARewoundServer(t *testing.T) {
 func TestFilterInRedisThatFailsChangesSpeedAlone(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, batch)
-	server, err := stack.StartRedis(t.Context())
-	require.NoError(t, err)
-	defer server.Close()
+	server := testenv.Redis(t)
 	proxy := testenv.Proxy(t, server.Addr())
 	// Left to itself, this client would wait for good.
 	client := redis.NewClient(&redis.Options{Addr: proxy.Addr(), ReadTimeout: -1})

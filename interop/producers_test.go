@@ -27,10 +27,10 @@ import (
 
 func (w *world) kcat(input string, args ...string) string {
 	w.t.Helper()
-	command := exec.CommandContext(w.t.Context(), "kcat", append([]string{"-q", "-b", strings.Join(testenv.Brokers(w.t), ",")}, args...)...)
+	command := exec.CommandContext(w.t.Context(), testenv.Program(w.t, "kcat"), append([]string{"-q", "-b", strings.Join(testenv.Brokers(w.t), ",")}, args...)...)
 	command.Stdin = strings.NewReader(input)
 	output, err := command.Output()
-	require.NoError(w.t, err, "this test needs kcat")
+	require.NoError(w.t, err)
 	return string(output)
 }
 

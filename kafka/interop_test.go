@@ -25,10 +25,10 @@ import (
 
 func kcat(t *testing.T, input string, args ...string) string {
 	t.Helper()
-	command := exec.CommandContext(t.Context(), "kcat", append([]string{"-q", "-b", strings.Join(testenv.Brokers(t), ",")}, args...)...)
+	command := exec.CommandContext(t.Context(), testenv.Program(t, "kcat"), append([]string{"-q", "-b", strings.Join(testenv.Brokers(t), ",")}, args...)...)
 	command.Stdin = strings.NewReader(input)
 	output, err := command.Output()
-	require.NoError(t, err, "this test needs kcat")
+	require.NoError(t, err)
 	return string(output)
 }
 

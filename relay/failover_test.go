@@ -163,8 +163,7 @@ func TestPortableAcrossADumpAndRestore(t *testing.T) {
 
 func runClient(t *testing.T, server *stack.Postgres, program, input string, args ...string) string {
 	t.Helper()
-	path, err := server.Binary(program)
-	require.NoError(t, err)
+	path := testenv.PostgresProgram(t, server, program)
 	var stderr strings.Builder
 	cmd := exec.CommandContext(t.Context(), path, args...)
 	cmd.Stdin, cmd.Stderr = strings.NewReader(input), &stderr

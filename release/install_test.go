@@ -94,6 +94,7 @@ func asProxy(t *testing.T, version module.Version, packed string) []string {
 // asRepository tags the zip's files in a new repository, and returns the
 // settings under which git takes that for the module's home.
 func asRepository(t *testing.T, version module.Version, packed string) []string {
+	testenv.Program(t, "git")
 	repository := filepath.Join(t.TempDir(), "pgonce")
 	require.NoError(t, zip.Unzip(repository, version, packed))
 	env := []string{

@@ -25,8 +25,7 @@ import (
 var dumpNoise = regexp.MustCompile(`(?m)^(--.*|\\.*|SET transaction_timeout.*)?\n`)
 
 func dump(t *testing.T, server *stack.Postgres, url string, flags ...string) string {
-	program, err := server.Binary("pg_dump")
-	require.NoError(t, err)
+	program := testenv.PostgresProgram(t, server, "pg_dump")
 	flags = append(flags, "--no-owner", "--no-privileges", "--inserts", url)
 	return dumpNoise.ReplaceAllString(run(t, "", []string{"PGTZ=UTC"}, program, flags...), "")
 }

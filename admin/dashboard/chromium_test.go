@@ -36,13 +36,7 @@ type object = map[string]any
 
 func openBrowser(t *testing.T) *browser {
 	t.Helper()
-	var path string
-	for _, name := range []string{"chromium-browser", "google-chrome", "chromium"} {
-		if found, err := exec.LookPath(name); err == nil {
-			path = found
-		}
-	}
-	require.NotEmpty(t, path, "install chromium")
+	path := testenv.Program(t, "chromium", "google-chrome", "chromium-browser")
 	profile, err := os.MkdirTemp("", "pgonce-chromium")
 	require.NoError(t, err)
 	args := []string{"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",

@@ -8,17 +8,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/inbox/redisfilter"
-	"github.com/pgonce/pgonce/internal/stack"
+	"github.com/pgonce/pgonce/internal/testenv"
 )
 
 func TestEntriesComeBackInPlaceAndExpire(t *testing.T) {
 	t.Parallel()
 	addrs := map[string]string{}
 	for _, name := range []string{"a", "b"} {
-		server, err := stack.StartRedis(t.Context())
-		require.NoError(t, err)
-		defer server.Close()
-		addrs[name] = server.Addr()
+		addrs[name] = testenv.Redis(t).Addr()
 	}
 	for prefix, client := range map[string]redis.UniversalClient{
 		"one:":  redis.NewClient(&redis.Options{Addr: addrs["a"]}),

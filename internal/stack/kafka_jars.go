@@ -25,6 +25,13 @@ const kafkaPOM = `<project>
 </project>
 `
 
+// FindApacheKafka says why StartKafka cannot run Apache Kafka on this machine,
+// or returns nil. The first call on a machine downloads the jars.
+func FindApacheKafka(ctx context.Context) error {
+	_, _, err := findKafka(ctx, os.Stderr)
+	return err
+}
+
 // findKafka returns the java program and Kafka's class path. Maven does the
 // download, so the user's mirrors, proxies and credentials apply.
 func findKafka(ctx context.Context, notices io.Writer) (java, classpath string, err error) {

@@ -16,12 +16,14 @@ func TestKafkaFallsBackToKfakeExceptInCI(t *testing.T) {
 	t.Setenv("JAVA_HOME", "")
 	t.Setenv("CI", "")
 	var notices strings.Builder
-	kafka := testenv.OwnKafka(t, stack.KafkaOptions{Notices: &notices})
+	kafka, err := stack.StartKafka(t.Context(), stack.KafkaOptions{Notices: &notices})
+	require.NoError(t, err)
+	defer kafka.Close()
 	require.Regexp(t, `^Using the in-process kfake .*Java 17.*\n$`, notices.String())
 	require.NoError(t, stack.CreateTopic(t.Context(), kafka.Brokers(), "orders", 2, nil))
 
 	t.Setenv("CI", "true")
-	_, err := stack.StartKafka(t.Context(), stack.KafkaOptions{})
+	_, err = stack.StartKafka(t.Context(), stack.KafkaOptions{})
 	require.ErrorContains(t, err, "Java 17")
 }
 

@@ -15,10 +15,26 @@ import (
 	embeddedpostgres "github.com/fergusstrange/embedded-postgres"
 )
 
-const fetchedPostgresVersion = embeddedpostgres.V17
+const (
+	fetchedPostgresVersion = embeddedpostgres.V17
+	// postgresBinVariable names the directory of the PostgreSQL to run, in place of the installed one.
+	postgresBinVariable = "TEST_POSTGRES_BIN"
+)
+
+// checkChosenPostgres refuses a postgresBinVariable that would not be obeyed.
+func checkChosenPostgres() error {
+	// A relative path would not do, since each test package runs in its own directory.
+	if dir := os.Getenv(postgresBinVariable); dir != "" && (!filepath.IsAbs(dir) || !hasServer(dir)) {
+		return fmt.Errorf("%s is %q: give the absolute path of the directory that holds initdb and postgres", postgresBinVariable, dir)
+	}
+	return nil
+}
 
 // installedPostgres returns the directory of the server's programs, or "".
 func installedPostgres(ctx context.Context) string {
+	if dir := os.Getenv(postgresBinVariable); dir != "" {
+		return dir
+	}
 	var dirs []string
 	if initdb, err := exec.LookPath("initdb"); err == nil {
 		if initdb, err = filepath.EvalSymlinks(initdb); err == nil {
@@ -79,12 +95,12 @@ func fetchPostgres(ctx context.Context, user *syscall.Credential, scratch string
 
 // findProgram looks in dir and then on PATH.
 func findProgram(name, debianPackage, dir string) (string, error) {
-	if path := filepath.Join(dir, name); exists(path) {
+	if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
 		return path, nil
 	}
 	path, err := exec.LookPath(name)
 	if err != nil {
-		return "", fmt.Errorf("%s is not on PATH; install it (Debian's package is %s)", name, debianPackage)
+		return "", fmt.Errorf("%w; install it (Debian's package is %s)", err, debianPackage)
 	}
 	return path, nil
 }

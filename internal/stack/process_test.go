@@ -83,8 +83,7 @@ func TestOutputKeepsOnlyItsEnd(t *testing.T) {
 
 func TestRedisListensUntilClosed(t *testing.T) {
 	t.Parallel()
-	redis, err := stack.StartRedis(t.Context())
-	require.NoError(t, err)
+	redis := testenv.Redis(t)
 	require.True(t, listening(redis.Addr()))
 	require.NoError(t, redis.Close())
 	require.False(t, listening(redis.Addr()))

@@ -11,6 +11,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
+// LeaveOutVariable is "true" under `make test`, where a test that lacks a program
+// is left out instead of failing.
+const LeaveOutVariable = "TEST_LEAVE_OUT"
+
 // Servers is a PostgreSQL and a Kafka, each either the user's own or a throwaway.
 type Servers struct {
 	DatabaseURL string
@@ -34,6 +38,9 @@ func OpenServers(ctx context.Context, postgres PostgresOptions, kafka KafkaOptio
 
 // OpenPostgres uses the server in TEST_DATABASE_URL, or starts one if that is not set.
 func (s *Servers) OpenPostgres(ctx context.Context, opts PostgresOptions) (err error) {
+	if err := checkChosenPostgres(); err != nil {
+		return err
+	}
 	if s.DatabaseURL = strings.TrimSpace(os.Getenv("TEST_DATABASE_URL")); s.DatabaseURL != "" {
 		if _, err = parseDatabaseURL(s.DatabaseURL); err == nil {
 			ctx, cancel := context.WithTimeout(ctx, stopTimeout)
@@ -63,6 +70,11 @@ func (s *Servers) OpenKafka(ctx context.Context, opts KafkaOptions) (err error) 
 		s.Brokers = s.Kafka.Brokers()
 	}
 	return err
+}
+
+// Environment returns the variables with which a child process shares these servers.
+func (s *Servers) Environment() []string {
+	return []string{"TEST_DATABASE_URL=" + s.DatabaseURL, "TEST_KAFKA_BROKERS=" + strings.Join(s.Brokers, ",")}
 }
 
 // Close stops the servers that were started, and leaves the user's alone.

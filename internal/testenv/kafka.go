@@ -35,9 +35,10 @@ func TopicName(t testing.TB) string {
 	return name
 }
 
-// OwnKafka starts a cluster whose brokers the test may configure or kill.
+// OwnKafka starts a cluster of Apache Kafka, whose brokers the test may configure or kill.
 func OwnKafka(t testing.TB, options stack.KafkaOptions) *stack.Kafka {
 	t.Helper()
+	NeedApacheKafka(t)
 	kafka, err := stack.StartKafka(t.Context(), options)
 	require.NoError(t, err)
 	closeAtEnd(t, kafka)

@@ -103,7 +103,7 @@ func ProxiedDatabase(t testing.TB, url string) (string, *stack.Proxy) {
 func PgBouncer(t testing.TB, url string) string {
 	t.Helper()
 	bouncer, err := stack.StartPgBouncer(t.Context(), url)
-	require.NoError(t, err)
+	requireStarted(t, err)
 	closeAtEnd(t, bouncer)
 	return bouncer.URL()
 }

@@ -3,7 +3,8 @@
 // A test package calls Main from TestMain. Its tests then share one PostgreSQL
 // and one Kafka: those in TEST_DATABASE_URL and TEST_KAFKA_BROKERS, or
 // throwaways that start on first use. Every helper undoes its work when the
-// test ends, and fails the test if it cannot do it.
+// test ends, and fails the test if it cannot do it. Only `make test` lets a
+// helper leave a test out, when a program that it needs is not installed.
 package testenv
 
 import (

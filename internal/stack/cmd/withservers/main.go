@@ -13,7 +13,6 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
@@ -46,7 +45,7 @@ func run(args []string) (err error) {
 	defer func() { err = errors.Join(err, servers.Close()) }()
 
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
-	cmd.Env = append(os.Environ(), "TEST_DATABASE_URL="+servers.DatabaseURL, "TEST_KAFKA_BROKERS="+strings.Join(servers.Brokers, ","))
+	cmd.Env = append(os.Environ(), servers.Environment()...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 10 * time.Second
