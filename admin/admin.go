@@ -1,7 +1,7 @@
 // Package admin answers an operator's questions and carries out their
 // decisions: is anything stuck ([Admin.Status], [Admin.Parked]), what happened
-// to one operation ([Admin.Trace]), was anything lost ([Admin.Reconcile]), is
-// the set-up sound ([Admin.Doctor]).
+// to one operation ([Admin.Trace]), was anything lost ([Admin.Reconcile],
+// [Admin.Anomalies]), is the set-up sound ([Admin.Doctor]).
 //
 // It only reads and marks rows. The active relay does all sending and a running
 // consumer all applying, so every operation is safe beside them, and its effect
@@ -30,8 +30,8 @@ import (
 // was made, such as one for an unknown consumer. Nothing has changed.
 var ErrInvalid = errors.New("invalid request")
 
-// ErrPartial matches the error of a Status or a Trace that could not read one of
-// Config.Consumers. The result beside it holds what the other databases gave.
+// ErrPartial matches the error of Status, Trace or Anomalies where one of
+// Config.Consumers could not be read. The result beside it holds what the other databases gave.
 var ErrPartial = errors.New("a consumer's database is left out")
 
 type partialError struct{ causes error }

@@ -16,6 +16,7 @@ import (
 var (
 	traceEvents     = flag.Int("trace-events", 10_000_000, "events stored for BenchmarkTrace, at about 750 bytes of disk each")
 	reconcileEvents = flag.Int("reconcile-events", 1_000_000, "events compared by BenchmarkReconcile")
+	mismatches      = flag.Int("mismatches", 1_000_000, "mismatches stored for BenchmarkMismatches")
 )
 
 func BenchmarkTrace(b *testing.B) {
@@ -56,4 +57,37 @@ func BenchmarkReconcile(b *testing.B) {
 	}
 	b.ReportMetric(float64(*reconcileEvents*b.N)/b.Elapsed().Seconds(), "events/s")
 	b.ReportMetric(float64(peak)/1e6, "peak-heap-MB")
+}
+
+// A producer that has given one biz ID to half of its messages.
+func BenchmarkMismatches(b *testing.B) {
+	stored := newBooks(b)
+	stored.fillMismatches(*mismatches, `CASE i % 2 WHEN 0 THEN 'reused' ELSE md5(i::text) END`)
+	stored.exec(`ANALYZE {schema}.inbox_mismatch`)
+	b.Run("status", func(b *testing.B) {
+		for b.Loop() {
+			require.Len(b, stored.status().Anomalies, 1)
+		}
+	})
+	b.Run("list", func(b *testing.B) {
+		for b.Loop() {
+			listed, err := stored.Anomalies(b.Context(), admin.AnomalySelector{}, 100)
+			require.NoError(b, err)
+			require.Len(b, listed, 100)
+		}
+	})
+	b.Run("trace", func(b *testing.B) {
+		for b.Loop() {
+			require.Len(b, stored.story("reused"), 1000)
+		}
+	})
+	began := time.Now()
+	cleared, err := stored.ClearAnomalies(b.Context(), admin.AnomalySelector{All: true})
+	require.NoError(b, err)
+	b.Logf("cleared %d in %s", cleared, time.Since(began))
+	b.Run("status once cleared", func(b *testing.B) {
+		for b.Loop() {
+			require.Empty(b, stored.status().Anomalies)
+		}
+	})
 }

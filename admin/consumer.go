@@ -95,6 +95,15 @@ func (a *Admin) consumers(ctx context.Context) ([]consumer, error) {
 	return slices.Concat(found...), err
 }
 
+// reachAll fails unless every database answers.
+func (a *Admin) reachAll(ctx context.Context) error {
+	_, err := a.consumers(ctx)
+	if unread, partial := errors.AsType[partialError](err); partial {
+		return fmt.Errorf("nothing has changed, because a consumer's database cannot be read; to go on without it, leave it out: %w", unread.causes)
+	}
+	return err
+}
+
 // consumer finds the one database in which the named consumer has run. One that
 // cannot be read may hold a consumer of the same name, so it is passed over only
 // for a caller that just looks.

@@ -39,7 +39,8 @@ type Message struct {
 	ParkedAt time.Time `json:"parked_at,omitzero"`
 	RetryAt  time.Time `json:"retry_at,omitzero"`
 	// Unprovable says that the message is older than the claims that its inbox
-	// still keeps. It may have been applied before, so a retry needs Force.
+	// still keeps, or is a mismatch. Its operation may have been applied before,
+	// so a retry needs Force.
 	Unprovable bool `json:"unprovable,omitempty"`
 	// Origin says where the broker keeps the message.
 	Origin string `json:"origin,omitempty"`

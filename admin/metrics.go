@@ -50,6 +50,12 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 		retrying    = gauge("inbox.retrying", "{message}", "Messages that wait for their next attempt.")
 		lag         = gauge("inbox.lag", "{message}", "Messages at the broker that are not yet acknowledged.")
 		lagAge      = gauge("inbox.lag_age", "s", "The age of the oldest message that is not yet acknowledged.")
+		lagUp       = gauge("inbox.lag_up", "", "1 if the broker told the lag, and 0 if it was asked in vain.")
+		anomalies   = map[string]metric.Float64Observable{
+			kindSkipped:  gauge("inbox.skipped", "{message}", "Records that left the broker unread, until an operator clears them."),
+			kindMismatch: gauge("inbox.mismatches", "{message}", "Messages that reused an identity, until an operator clears them."),
+			kindRewind:   gauge("outbox.rewinds", "{rewind}", "Times that the outbox's database went back, until an operator clears them."),
+		}
 	)
 	if err != nil {
 		return nil, err
@@ -78,6 +84,16 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 				o.ObserveFloat64(lag, float64(c.Lag), name)
 				o.ObserveFloat64(lagAge, c.LagSeconds, name)
 			}
+			if a.kafka != nil && len(c.Topics) > 0 {
+				o.ObserveFloat64(lagUp, oneIf(c.LagUnknown == ""), name)
+			}
+		}
+		for series, count := range anomalyCounts(s) {
+			var labels []attribute.KeyValue
+			if series.kind != kindRewind {
+				labels = append(labels, attribute.String("consumer", series.consumer), attribute.String("topic", series.topic))
+			}
+			o.ObserveFloat64(anomalies[series.kind], float64(count), metric.WithAttributes(labels...))
 		}
 		return nil
 	}, all...)
@@ -85,6 +101,24 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 		return nil, err
 	}
 	return registration.Unregister, nil
+}
+
+type anomalySeries struct{ kind, consumer, topic string }
+
+// anomalyCounts has a zero for each topic that is in order. A loss of unknown size
+// counts as one, so that its alert fires.
+func anomalyCounts(s Status) map[anomalySeries]int64 {
+	counts := map[anomalySeries]int64{{kind: kindRewind}: 0}
+	for _, c := range s.Consumers {
+		for _, topic := range c.Topics {
+			counts[anomalySeries{kindSkipped, c.Name, topic}] = 0
+			counts[anomalySeries{kindMismatch, c.Name, topic}] = 0
+		}
+	}
+	for _, g := range s.Anomalies {
+		counts[anomalySeries{g.Kind, g.Consumer, g.Topic}] += max(g.Count, 1)
+	}
+	return counts
 }
 
 func oneIf(condition bool) float64 {
@@ -110,7 +144,7 @@ func (c *statusCache) read(ctx context.Context) (Status, error) {
 	if time.Now().After(c.expires) {
 		ctx, cancel := context.WithTimeout(ctx, gaugeTimeout)
 		defer cancel()
-		status, cost, err := c.admin.databaseStatus(ctx, gaugeRows)
+		status, cost, err := c.admin.readStatus(ctx, gaugeRows, true)
 		if err == nil {
 			c.trouble.Clear()
 		} else if c.trouble.Fail(err) {

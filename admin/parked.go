@@ -152,16 +152,18 @@ func (a *Admin) chooseToChange(ctx context.Context, sel Selector) (choice, error
 	return a.choose(ctx, sel, false)
 }
 
-func (c choice) change(ctx context.Context, sql string) (n int64, err error) {
-	err = c.row(ctx, sql, c.args, &n)
-	return n, err
+func checkLimit(limit int) error {
+	if limit < 1 || limit > maxListed {
+		return invalid("limit %d is out of range: give 1 to %d", limit, maxListed)
+	}
+	return nil
 }
 
 // Parked lists up to limit (at most 10,000) of the chosen messages that are set
 // aside, without their payloads: the parked ones first, each group oldest first.
 func (a *Admin) Parked(ctx context.Context, sel Selector, limit int) ([]Message, error) {
-	if limit < 1 || limit > maxListed {
-		return nil, invalid("limit %d is out of range: give 1 to %d", limit, maxListed)
+	if err := checkLimit(limit); err != nil {
+		return nil, err
 	}
 	return a.list(ctx, sel, limit, false)
 }
@@ -215,7 +217,7 @@ func (a *Admin) Retry(ctx context.Context, sel Selector, r RetryOptions) (int64,
 		return 0, err
 	}
 	c.args["force"] = r.Force
-	return c.change(ctx, c.retry)
+	return c.change(ctx, c.retry, c.args)
 }
 
 // DiscardOptions is the decision to give messages up. It is kept with the time.
@@ -248,7 +250,7 @@ func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (in
 			return 0, err
 		}
 	}
-	return c.change(ctx, c.discard)
+	return c.change(ctx, c.discard, c.args)
 }
 
 // awaitCursor waits for the stored cursor to pass the chosen events, which a
@@ -286,11 +288,11 @@ func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, e
 	if sel.Consumer == "" {
 		c.lock = lockCursorSQL
 	}
-	n, err := c.change(ctx, c.park)
+	n, err := c.change(ctx, c.park, c.args)
 	if err != nil || n > 0 || sel.Consumer == "" || sel.Source == "" || sel.Type == "" || sel.BizID == "" {
 		return n, err
 	}
-	return c.change(ctx, interceptSQL)
+	return c.change(ctx, interceptSQL, c.args)
 }
 
 func note(text string) string { return safe.Text(strings.TrimSpace(text), maxNote) }

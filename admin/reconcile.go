@@ -66,19 +66,25 @@ const publishedEventsSQL = `
 
 // Returns the identities that are not simply applied. The horizon is read in
 // the claims' snapshot, and cleanup raises it before it deletes.
+//
+// A mismatch that is aside or discarded speaks only for its own event, not for
+// the one that made the claim.
 const claimsSQL = `
+	WITH unapplied AS MATERIALIZED (SELECT * FROM (` + unappliedSQL + `) AS u WHERE consumer = @consumer)
 	SELECT n - 1, state, (SELECT horizon FROM {schema}.inbox_consumer WHERE consumer = @consumer) FROM (
 		SELECT e.n, CASE
-			WHEN NOT EXISTS (SELECT FROM {schema}.inbox AS i
-				WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (e.biz_id, @consumer, e.source, e.type, e.occurrence) OFFSET 0)
-				THEN 'unclaimed'
-			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM {schema}.inbox_aside
-				WHERE biz_id = ANY (@biz_ids::text[]) AND consumer = @consumer) THEN 'aside'
-			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM {schema}.inbox_discarded
-				WHERE biz_id = ANY (@biz_ids::text[]) AND consumer = @consumer) THEN 'discarded'
+			WHEN claim.message_id IS NULL THEN 'unclaimed'
+			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch AND state = 'aside') THEN 'aside'
+			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch) THEN 'discarded'
+			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied
+				WHERE NOT mismatch AND state = 'aside') THEN 'aside'
+			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied WHERE NOT mismatch) THEN 'discarded'
 		END AS state
-		FROM unnest(@biz_ids::text[], @sources::text[], @types::text[], @occurrences::text[])
-			WITH ORDINALITY AS e(biz_id, source, type, occurrence, n)
+		FROM unnest(@biz_ids::text[], @sources::text[], @types::text[], @occurrences::text[], @ids::text[])
+			WITH ORDINALITY AS e(biz_id, source, type, occurrence, id, n)
+		LEFT JOIN LATERAL (SELECT i.message_id FROM {schema}.inbox AS i
+			WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (e.biz_id, @consumer, e.source, e.type, e.occurrence) OFFSET 0
+		) AS claim ON true
 		OFFSET 0
 	) AS judged WHERE state IS NOT NULL ORDER BY n`
 
@@ -226,6 +232,7 @@ func (r *reconciler) unclaimed(ctx context.Context, events []event) (rest []even
 		"sources":     column(events, func(e *event) string { return identity.Stored(e.Source) }),
 		"types":       column(events, func(e *event) string { return identity.Stored(e.Type) }),
 		"occurrences": column(events, func(e *event) string { return identity.Stored(e.Occurrence) }),
+		"ids":         column(events, func(e *event) string { return identity.Stored(e.ID) }),
 	}, func(v *verdict) []any { return []any{&v.index, &v.state, instant{&v.horizon}} })
 	if err != nil {
 		return nil, err

@@ -37,6 +37,9 @@ type Status struct {
 	GapHolders []Transaction `json:"gap_holders"`
 
 	Consumers []ConsumerStatus `json:"consumers"`
+
+	// Anomalies wait for an operator to deal with them and clear them.
+	Anomalies []AnomalyGroup `json:"anomalies"`
 }
 
 // Transaction is an open transaction. PostgreSQL shows the State and Seconds of
@@ -132,21 +135,28 @@ SELECT (SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside
 		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i)
 FROM (SELECT ` + inboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a WHERE consumer = @consumer LIMIT @most::bigint) AS a`
 
-// Status counts exactly, so it takes longer as the backlog grows. Published
-// events cost nothing. A broker that does not answer is no error: see
+// Status counts all but mismatches exactly, so it takes longer as the backlog
+// grows. Published events cost nothing.
+//
+// A broker that does not answer is no error: see
 // ConsumerStatus.LagUnknown. Where a consumer's database cannot be read, the rest
 // comes with an error that matches [ErrPartial].
 func (a *Admin) Status(ctx context.Context) (Status, error) {
-	s, _, err := a.databaseStatus(ctx, math.MaxInt64)
+	s, _, err := a.readStatus(ctx, math.MaxInt64, true)
 	a.addLags(ctx, s.Consumers)
 	return s, err
 }
 
-// databaseStatus stops each count at most rows. It also returns how long the
+// databaseStatus is what Doctor needs: no anomalies, and nothing from the broker.
+func (a *Admin) databaseStatus(ctx context.Context, most int64) (Status, time.Duration, error) {
+	return a.readStatus(ctx, most, false)
+}
+
+// readStatus stops each count at most rows. It also returns how long the
 // counts took, without the wait for consumers' databases that did not answer.
-func (a *Admin) databaseStatus(ctx context.Context, most int64) (s Status, cost time.Duration, err error) {
+func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) (s Status, cost time.Duration, err error) {
 	began := time.Now()
-	s = Status{GapHolders: []Transaction{}, Consumers: []ConsumerStatus{}}
+	s = Status{GapHolders: []Transaction{}, Consumers: []ConsumerStatus{}, Anomalies: []AnomalyGroup{}}
 	err = a.own.row(ctx, outboxStatusSQL, pgx.NamedArgs{"most": most},
 		&s.Pending, &s.Scheduled, &s.Parked, &s.Held, &s.OldestPendingSeconds, &s.ActiveRelay, &s.Mark, &s.Gaps, &s.OldestGapSeconds)
 	if err == nil && s.Gaps > 0 {
@@ -158,18 +168,24 @@ func (a *Admin) databaseStatus(ctx context.Context, most int64) (s Status, cost 
 		return Status{}, time.Since(began), err
 	}
 	type inboxes struct {
-		statuses []ConsumerStatus
-		finished time.Time
+		statuses  []ConsumerStatus
+		anomalies []AnomalyGroup
+		finished  time.Time
 	}
-	databases, err := gather(ctx, a, func(ctx context.Context, _ store, consumers []consumer) (inboxes, error) {
+	databases, err := gather(ctx, a, func(ctx context.Context, db store, consumers []consumer) (inboxes, error) {
 		statuses, err := inboxStatuses(ctx, consumers, most)
-		return inboxes{statuses, time.Now()}, err
+		var anomalies []AnomalyGroup
+		if err == nil && withAnomalies {
+			anomalies, err = a.anomalyGroups(ctx, db)
+		}
+		return inboxes{statuses, anomalies, time.Now()}, err
 	})
 	if failed(err) {
 		return Status{}, time.Since(began), err
 	}
 	for _, d := range databases {
 		s.Consumers, cost = append(s.Consumers, d.statuses...), max(cost, d.finished.Sub(began))
+		s.Anomalies = append(s.Anomalies, d.anomalies...)
 	}
 	return s, cost, err
 }

@@ -62,6 +62,12 @@ func (s store) row(ctx context.Context, sql string, args pgx.NamedArgs, into ...
 	return s.query(ctx, sql, args, func(rows pgx.Rows) error { return rows.Scan(into...) })
 }
 
+// change runs a statement that changes rows and returns how many.
+func (s store) change(ctx context.Context, sql string, args pgx.NamedArgs) (n int64, err error) {
+	err = s.row(ctx, sql, args, &n)
+	return n, err
+}
+
 // collect returns a T per row. The result is never nil, so it is [] in JSON.
 func collect[T any](ctx context.Context, s store, sql string, args pgx.NamedArgs, fields func(*T) []any) ([]T, error) {
 	all := []T{}
@@ -117,3 +123,27 @@ const (
 			AND p.seq < a.seq) THEN 'held'
 		ELSE 'retrying' END`
 )
+
+// The messages with the biz IDs @biz_ids that are aside or were discarded. Such a
+// row usually says that its identity's claim is not applied. A mismatch does not:
+// the claim belongs to the first payload.
+//
+// No column tells a mismatch from the first payload, and even their message IDs
+// may be equal. But each parked mismatch is noted once, and came after the first.
+// So where n are noted under an identity and a message ID, the newest n rows with
+// those are the mismatches.
+const unappliedSQL = `
+	WITH stopped AS MATERIALIZED (
+		SELECT 'aside' AS state, NULL::timestamptz AS discarded_at, unprovable AS may_be_mismatch, seq, biz_id, consumer, source, type, occurrence, message_id
+		FROM {schema}.inbox_aside WHERE biz_id = ANY (@biz_ids::text[])
+		UNION ALL
+		SELECT 'discarded', discarded_at, true, seq, biz_id, consumer, source, type, occurrence, message_id
+		FROM {schema}.inbox_discarded WHERE biz_id = ANY (@biz_ids::text[])
+	), noted AS (
+		SELECT biz_id, consumer, source, type, occurrence, message_id, count(*) AS n FROM {schema}.inbox_mismatch
+		WHERE biz_id = ANY (ARRAY(SELECT DISTINCT biz_id FROM stopped WHERE may_be_mismatch)) AND parked
+		GROUP BY biz_id, consumer, source, type, occurrence, message_id
+	)
+	SELECT state, discarded_at, biz_id, consumer, source, type, occurrence, message_id, may_be_mismatch
+		AND coalesce(n, 0) >= row_number() OVER (PARTITION BY biz_id, consumer, source, type, occurrence, message_id ORDER BY seq DESC) AS mismatch
+	FROM stopped LEFT JOIN noted USING (biz_id, consumer, source, type, occurrence, message_id)`

@@ -17,7 +17,8 @@ type Step struct {
 	At time.Time `json:"at"`
 	// What is, in an outbox: "scheduled", "enqueued", "pending", "published",
 	// "replayed", "parked", "held" or "discarded". With a Consumer it is
-	// "applied", "retrying", "parked", "held", "discarded", "intercepted", or
+	// "applied", "retrying", "parked", "held", "discarded", "intercepted",
+	// "mismatch" for another payload under an identity that was claimed already, or
 	// "not applied" for a published event of which the consumer has no claim.
 	What       string `json:"what"`
 	Database   string `json:"database"`
@@ -59,13 +60,16 @@ FROM {schema}.outbox_scheduled WHERE biz_id = @biz_id LIMIT 1000)`
 
 // A claim that is newer than a discard was made after the first was deleted.
 const inboxTraceSQL = `
+WITH unapplied AS MATERIALIZED (` + unappliedSQL + `)
 (SELECT applied_at, 'applied', consumer, message_id, source, type, occurrence, '', '', ''
 FROM {schema}.inbox AS i WHERE biz_id = @biz_id
 	AND (consumer, source, type, occurrence) NOT IN (
-		SELECT consumer, source, type, occurrence FROM {schema}.inbox_aside WHERE biz_id = @biz_id
-		UNION ALL SELECT consumer, source, type, occurrence FROM {schema}.inbox_discarded
-			WHERE biz_id = @biz_id AND discarded_at >= i.applied_at)
+		SELECT consumer, source, type, occurrence FROM unapplied WHERE NOT mismatch AND (state = 'aside' OR discarded_at >= i.applied_at))
 LIMIT 1000)
+UNION ALL
+(SELECT noticed_at, 'mismatch', consumer, message_id, source, type, occurrence, topic, key,
+	` + mismatchDetailSQL + ` || CASE WHEN cleared_at IS NULL THEN '' ELSE '; cleared' END
+FROM {schema}.inbox_mismatch WHERE biz_id = @biz_id LIMIT 1000)
 UNION ALL
 (SELECT coalesce(parked_at, stored_at), ` + inboxStateSQL + `, consumer, message_id, source, type, occurrence, topic, key,
 	CASE WHEN attempts > 0 THEN 'attempt ' || attempts || ': ' ELSE '' END || reason
@@ -122,7 +126,7 @@ func (s store) trace(ctx context.Context, bizID string) (steps []Step, err error
 		if !isText(side.bizID) {
 			continue
 		}
-		found, err := collect(ctx, s, side.sql, pgx.NamedArgs{"biz_id": side.bizID}, func(p *Step) []any {
+		found, err := collect(ctx, s, side.sql, pgx.NamedArgs{"biz_id": side.bizID, "biz_ids": []string{side.bizID}}, func(p *Step) []any {
 			p.Database = s.database
 			return []any{instant{&p.At}, &p.What, &p.Consumer, &p.ID, &p.Source, &p.Type, &p.Occurrence, &p.Topic, &p.Key, &p.Detail}
 		})

@@ -221,3 +221,26 @@ func TestNewNamesTheFieldThatIsWrongAndQuotesNoSecret(t *testing.T) {
 		require.NotContains(t, err.Error(), "s3cret")
 	}
 }
+
+func TestLoudTheOverviewOpensWithAnomaliesAndTheirNextSteps(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	_, body := send(s.handler(s.pool, dashboard.Config{}), "GET /", "")
+	require.NotContains(t, body, "Anomalies")
+
+	s.exec(`INSERT INTO {schema}.inbox_skipped (consumer, topic, partition, first_offset, records, cause)
+		VALUES ('stock', 'orders', 0, 3, 2700, 'retention'), ('stock', 'refunds', 0, 3, NULL, 'recreated')`)
+	s.exec(`INSERT INTO {schema}.inbox_mismatch (consumer, topic, key, source, type, biz_id, occurrence, message_id, payload_hash, parked, origin)
+		VALUES ('stock', $1, 'k', 'shop', 'placed', 'order-1', '', '', 1, false, '')`, markup)
+	s.exec(`INSERT INTO {schema}.outbox_rewind (read_up_to, rewound_to) VALUES (90, 70)`)
+	status, body := send(s.handler(s.pool, dashboard.Config{}), "GET /", "")
+	require.Equal(t, http.StatusOK, status)
+	top, _, _ := strings.Cut(body, `class="tiles"`)
+	for _, text := range []string{
+		"Anomalies need you", ">2,700", "topic orders", ">unknown", "topic refunds", "&lt;img id=injected",
+		"<code>relay anomalies clear skipped --consumer NAME</code>", "<code>relay anomalies list mismatch</code>", "<code>relay anomalies clear rewind</code>",
+	} {
+		require.Contains(t, top, text)
+	}
+	require.NotContains(t, body, markup)
+}

@@ -27,6 +27,7 @@ type pages map[string]*template.Template
 func parsePages() (pages, error) {
 	functions := template.FuncMap{
 		"text": text, "payload": payload, "number": number, "age": age, "when": when, "link": link, "stepLink": stepLink,
+		"byKind": byKind, "atBackticks": func(s string) []string { return strings.Split(s, "`") }, "odd": func(i int) bool { return i%2 == 1 },
 		"brief": func(s string) string { return safe.Text(s, 160) },
 		"count": func(n int64) string { return number(float64(n)) },
 		"cut":   func(b []byte) bool { return len(b) > maxPayload },
@@ -114,6 +115,15 @@ func when(t time.Time) string {
 		return "–"
 	}
 	return t.UTC().Format(time.DateTime)
+}
+
+// byKind keeps together the groups that share a next step.
+func byKind(groups []admin.AnomalyGroup) map[string][]admin.AnomalyGroup {
+	kinds := map[string][]admin.AnomalyGroup{}
+	for _, g := range groups {
+		kinds[g.Kind] = append(kinds[g.Kind], g)
+	}
+	return kinds
 }
 
 func link(path string, m admin.Message) string { return "./" + path + "?" + queryOf(m) }

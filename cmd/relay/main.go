@@ -89,7 +89,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.SetUsageTemplate(root.UsageTemplate() + exitCodes)
 	a.bindCommon(root.PersistentFlags())
 	root.AddCommand(
-		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.traceCommand(),
+		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.anomaliesCommand(), a.traceCommand(),
 		a.reconcileCommand(), a.replayCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
 	)
 	return root

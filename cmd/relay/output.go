@@ -59,6 +59,14 @@ func (a *app) print(result any, text func(page)) error {
 	return nil
 }
 
+// changed reports how many things a command changed. None is an answer of no.
+func (a *app) changed(verb string, n int64, ifNone string) error {
+	if err := a.print(map[string]any{verb: n}, func(out page) { out.linef("%s: %d", verb, n) }); err != nil || n > 0 {
+		return err
+	}
+	return answerIsNo("%s", ifNone)
+}
+
 // warn tells the operator which promise a command has set aside.
 func (a *app) warn(warning string) {
 	_, _ = fmt.Fprintln(a.stderr, "warning:", warning)

@@ -17,7 +17,7 @@ import (
 const (
 	discardOutboxWarning = `this sets aside the promise "Complete": the discarded events never reach the broker, and later events of their keys go ahead`
 	discardInboxWarning  = `this sets aside the promises "Complete" and "Ordered": the discarded messages are never applied, even if replayed, and later messages of their keys go ahead`
-	forceWarning         = `--force sets aside the promise "Once": a message older than the inbox's retention may be applied a second time`
+	forceWarning         = `--force sets aside the promise "Once": a mismatch, or a message older than the inbox's retention, may apply its operation a second time`
 
 	shownPayloadBytes = 64 << 10
 )
@@ -66,14 +66,6 @@ func (p *parked) with(cmd *cobra.Command, do func(context.Context, *admin.Admin)
 		return do(cmd.Context(), operations)
 	}
 	return cmd
-}
-
-// changed reports how many messages a command changed. None is an answer of no.
-func (p *parked) changed(verb string, n int64, ifNone string) error {
-	if err := p.print(map[string]any{verb: n}, func(out page) { out.linef("%s: %d", verb, n) }); err != nil || n > 0 {
-		return err
-	}
-	return answerIsNo("%s", ifNone)
 }
 
 func (p *parked) listCommand() *cobra.Command {
@@ -170,7 +162,7 @@ running consumer takes each, and then the ones held behind it.`,
 		}
 		return p.changed("retried", n, "no parked message was retried: see `relay parked list`")
 	})
-	cmd.Flags().BoolVar(&force, "force", false, "also retry messages older than the inbox's retention, which may be applied twice")
+	cmd.Flags().BoolVar(&force, "force", false, "also retry mismatches and messages older than the inbox's retention, which may apply an operation twice")
 	return cmd
 }
 

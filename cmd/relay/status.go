@@ -16,7 +16,8 @@ func (a *app) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the backlog, the active relay, and what is stuck",
-		Long: `Show the backlog, the active relay, open gaps, and each consumer's state.
+		Long: `Show the backlog, the active relay, open gaps, each consumer's state, and the
+anomalies that wait to be cleared: skipped records, mismatches and rewinds.
 No event is counted twice. A consumer's lag needs Kafka's addresses. If a
 consumer's database cannot be read, the rest is shown and the exit code is not 0.`,
 		Example: `  relay status
@@ -75,4 +76,5 @@ func (p page) status(s admin.Status) {
 		}
 		p.linef("%s\t%s\t%s\t%d\t%d\t%d\t%s\t%s", c.Name, c.Database, strings.Join(c.Topics, ","), c.Parked, c.Retrying, c.Held, clock(c.LastClaim), lag)
 	}
+	p.anomalyGroups(s.Anomalies)
 }

@@ -16,9 +16,9 @@ func (a *app) traceCommand() *cobra.Command {
 		Use:   "trace BIZ_ID",
 		Short: "Show what happened to one business operation",
 		Long: `Show the timeline of one biz ID: enqueued, published, applied by whom, parked and
-why. It covers the outbox and the inboxes of every database given. An event with
-no biz ID of its own is found by its ULID. If a consumer's database cannot be
-read, the rest is shown and the exit code is not 0.`,
+why, and each mismatch. It covers the outbox and the inboxes of every database
+given. An event with no biz ID of its own is found by its ULID. If a consumer's
+database cannot be read, the rest is shown and the exit code is not 0.`,
 		Example: "  relay trace order-17 --consumer-database-url postgres://app@localhost/stock",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -21,6 +21,38 @@ groups:
           summary: "{{ $labels.consumer }} is over five minutes behind."
           command: relay status
 
+      # An unknown lag has no gauge, so the rule above cannot fire for it.
+      - alert: PgonceLagUnreadable
+        expr: max by (job, consumer) (pgonce_inbox_lag_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No relay can read the lag of {{ $labels.consumer }}, so a stall would go unnoticed.
+          command: relay status
+
+      # These three are facts on record, not passing states, so they fire at once.
+      # They end when an operator runs relay anomalies clear.
+      - alert: PgonceRecordsSkipped
+        expr: max by (job, consumer, topic) (pgonce_inbox_skipped) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Records of {{ $labels.topic }} left the broker before {{ $labels.consumer }} had read them.
+          command: relay anomalies list skipped --consumer {{ $labels.consumer }}
+
+      - alert: PgonceBizIDReused
+        expr: max by (job, consumer, topic) (pgonce_inbox_mismatches) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.consumer }} got different payloads under one biz ID{{ with $labels.topic }} on {{ . }}{{ end }}."
+          command: relay anomalies list mismatch --consumer {{ $labels.consumer }}
+
+      - alert: PgonceOutboxRewound
+        expr: max by (job) (pgonce_outbox_rewinds) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The database of {{ $labels.job }} went back, and may lack events that were published.
+          command: relay anomalies list rewind
+
       - alert: PgonceOutboxParked
         expr: max by (job) (pgonce_outbox_parked) > 0
         for: 1m

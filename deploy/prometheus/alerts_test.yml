@@ -31,6 +31,59 @@ tests:
           - exp_labels: {job: orders, consumer: stock, severity: critical}
             exp_annotations: {summary: stock is over five minutes behind., command: relay status}
 
+  - name: a lag is unreadable only when no relay has read it for a while
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_inbox_lag_up{job="orders",consumer="stock",instance="a"}', values: 1 0x5 1}
+      - {series: 'pgonce_inbox_lag_up{job="orders",consumer="mail",instance="a"}', values: 0x7}
+      - {series: 'pgonce_inbox_lag_up{job="orders",consumer="mail",instance="b"}', values: 1x7}
+    alert_rule_test:
+      - {alertname: PgonceLagUnreadable, eval_time: 5m}
+      - alertname: PgonceLagUnreadable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: stock, severity: warning}
+            exp_annotations: {summary: "No relay can read the lag of stock, so a stall would go unnoticed.", command: relay status}
+      - {alertname: PgonceLagUnreadable, eval_time: 7m}
+
+  - name: anomalies fire at once, once for both relays, and until they are cleared
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_inbox_skipped{job="orders",consumer="stock",topic="orders",instance="a"}', values: 0 27x60 0}
+      - {series: 'pgonce_inbox_skipped{job="orders",consumer="stock",topic="orders",instance="b"}', values: 0 27x60 0}
+      - {series: 'pgonce_inbox_skipped{job="orders",consumer="stock",topic="refunds",instance="a"}', values: 0x62}
+      - {series: 'pgonce_inbox_mismatches{job="orders",consumer="stock",topic="orders"}', values: 0 1x60 0}
+      - {series: 'pgonce_inbox_mismatches{job="orders",consumer="mail",topic="orders"}', values: 0x62}
+      - {series: 'pgonce_outbox_rewinds{job="orders"}', values: 0 1x60 0}
+    alert_rule_test:
+      - alertname: PgonceRecordsSkipped
+        eval_time: 1m
+        exp_alerts: &skipped
+          - exp_labels: {job: orders, consumer: stock, topic: orders, severity: critical}
+            exp_annotations:
+              summary: Records of orders left the broker before stock had read them.
+              command: relay anomalies list skipped --consumer stock
+      - alertname: PgonceBizIDReused
+        eval_time: 1m
+        exp_alerts: &reused
+          - exp_labels: {job: orders, consumer: stock, topic: orders, severity: warning}
+            exp_annotations:
+              summary: stock got different payloads under one biz ID on orders.
+              command: relay anomalies list mismatch --consumer stock
+      - alertname: PgonceOutboxRewound
+        eval_time: 1m
+        exp_alerts: &rewound
+          - exp_labels: {job: orders, severity: critical}
+            exp_annotations:
+              summary: The database of orders went back, and may lack events that were published.
+              command: relay anomalies list rewind
+      - {alertname: PgonceRecordsSkipped, eval_time: 61m, exp_alerts: *skipped}
+      - {alertname: PgonceBizIDReused, eval_time: 61m, exp_alerts: *reused}
+      - {alertname: PgonceOutboxRewound, eval_time: 61m, exp_alerts: *rewound}
+      - {alertname: PgonceRecordsSkipped, eval_time: 62m}
+      - {alertname: PgonceBizIDReused, eval_time: 62m}
+      - {alertname: PgonceOutboxRewound, eval_time: 62m}
+
   - name: parked messages fire until they are dealt with, and standbys do not add up
     interval: 1m
     input_series:
