@@ -19,6 +19,8 @@ const (
 	maxIdle = time.Minute
 	// slowMetadata is how long a broker whose host may be gone keeps the next from being asked.
 	slowMetadata = time.Second
+	// longestQueue bounds the wait for one of a broker's connections to be free.
+	longestQueue = 30 * time.Second
 )
 
 // cluster makes single requests that a context can interrupt, which sarama's
@@ -35,19 +37,9 @@ type cluster struct {
 }
 
 type pool struct {
+	flow  *flow
 	slots chan struct{}
 	idle  []*conn // guarded by cluster.mu
-}
-
-type conn struct {
-	broker *sarama.Broker
-	cut    context.CancelFunc
-	used   time.Time
-}
-
-func (c *conn) close() {
-	c.cut()
-	_ = c.broker.Close()
 }
 
 func newCluster(config *Config) *cluster {
@@ -72,92 +64,90 @@ func (p *pool) closeIdle() {
 	p.idle = nil
 }
 
-// call runs one request against the broker at addr, within networkTimeout.
-func (c *cluster) call(ctx context.Context, addr string, request func(*sarama.Broker) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, networkTimeout, errSilent)
+func (c *cluster) pool(addr string) *pool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.pools[addr] == nil {
+		c.pools[addr] = &pool{flow: newFlow(), slots: make(chan struct{}, connsPerBroker)}
+	}
+	return c.pools[addr]
+}
+
+// call runs one request against the broker at addr, once it has a connection.
+// The request may take any time, as long as no silence lasts longer than maxSilence.
+func (c *cluster) call(ctx context.Context, addr string, maxSilence time.Duration, request func(*conn) error) error {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(c.life, cancel)()
 
-	c.mu.Lock()
-	p := c.pools[addr]
-	if p == nil {
-		p = &pool{slots: make(chan struct{}, connsPerBroker)}
-		c.pools[addr] = p
-	}
-	c.mu.Unlock()
-
 	var err error
+	p := c.pool(addr)
 	select {
 	case p.slots <- struct{}{}:
-		err = c.use(ctx, p, addr, request)
+		err = c.use(ctx, p, addr, maxSilence, request)
 		<-p.slots
+	case <-time.After(longestQueue):
+		err = fmt.Errorf("all %d connections to it were in use for %s", connsPerBroker, longestQueue)
 	case <-ctx.Done():
-		err = ctx.Err()
+		err = context.Cause(ctx)
 	}
 	switch {
 	case err == nil:
 		return nil
 	case c.life.Err() != nil:
 		return errClosed
-	case ctx.Err() != nil:
-		err = context.Cause(ctx)
 	}
 	return fmt.Errorf("broker %s: %w", addr, explain(err))
 }
 
-func (c *cluster) use(ctx context.Context, p *pool, addr string, request func(*sarama.Broker) error) error {
+func (c *cluster) use(ctx context.Context, p *pool, addr string, maxSilence time.Duration, request func(*conn) error) error {
 	if ctx.Err() != nil {
-		return ctx.Err()
+		return context.Cause(ctx)
 	}
-	conn, err := c.take(p, addr)
-	if err != nil {
-		return err
+	conn := c.takeIdle(p)
+	if conn == nil {
+		var err error
+		// The idle connections stay: a broker that has too many still serves those that it has.
+		if conn, err = openConn(ctx, c.life, c.config, addr); err != nil {
+			return err
+		}
 	}
-	stop := context.AfterFunc(ctx, conn.close)
-	err = request(conn.broker)
-	intact := stop()
+	intact, err := conn.watch(ctx, maxSilence, func() error { return request(conn) })
 
-	if err != nil {
-		conn.close()
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.life.Err() != nil:
 		conn.close()
-	case err == nil && intact:
+	case intact:
 		conn.used = time.Now()
 		p.idle = append(p.idle, conn)
-	case err != nil && !errors.Is(context.Cause(ctx), context.Canceled):
+	case !errors.Is(err, context.Canceled):
 		// What broke this connection has likely broken its siblings.
 		p.closeIdle()
 	}
 	return err
 }
 
-// take returns an idle connection, or one that is still being opened.
-func (c *cluster) take(p *pool, addr string) (*conn, error) {
+// takeIdle returns the connection that was used last and is not muted, or nil.
+func (c *cluster) takeIdle(p *pool) *conn {
 	c.mu.Lock()
-	if n := len(p.idle); n > 0 && time.Since(p.idle[n-1].used) < maxIdle {
-		defer c.mu.Unlock()
-		last := p.idle[n-1]
-		p.idle = p.idle[:n-1]
-		return last, nil
+	defer c.mu.Unlock()
+	now := time.Now()
+	p.idle = slices.DeleteFunc(p.idle, func(idle *conn) bool {
+		old := now.Sub(idle.used) >= maxIdle
+		if old {
+			idle.close()
+		}
+		return old
+	})
+	for i, idle := range slices.Backward(p.idle) {
+		if !now.Before(idle.mutedUntil) {
+			p.idle = slices.Delete(p.idle, i, i+1)
+			return idle
+		}
 	}
-	p.closeIdle()
-	c.mu.Unlock()
-
-	life, cut := context.WithCancel(c.life)
-	fresh := &conn{broker: sarama.NewBroker(addr), cut: cut}
-	settings, err := c.config.sarama(life)
-	if err == nil {
-		err = fresh.broker.Open(settings)
-	}
-	if err != nil {
-		cut()
-		return nil, err
-	}
-	return fresh, nil
+	return nil
 }
 
 // metadata describes the brokers and the given topics. It asks each known broker
@@ -206,10 +196,10 @@ func (c *cluster) metadata(ctx context.Context, create bool, topics ...string) (
 }
 
 func (c *cluster) metadataAt(ctx context.Context, addr string, create bool, topics []string) (response *sarama.MetadataResponse, err error) {
-	err = c.call(ctx, addr, func(broker *sarama.Broker) (err error) {
+	err = c.call(ctx, addr, networkTimeout, func(conn *conn) (err error) {
 		// A nil list would ask for every topic.
 		request := &sarama.MetadataRequest{Version: 9, Topics: append([]string{}, topics...), AllowAutoTopicCreation: create}
-		if response, err = broker.GetMetadata(request); err == nil && len(response.Brokers) == 0 {
+		if response, err = conn.broker.GetMetadata(request); err == nil && len(response.Brokers) == 0 {
 			err = sarama.ErrBrokerNotAvailable
 		}
 		return err

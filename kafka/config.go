@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// networkTimeout bounds a connection attempt, and a request with its reply.
+	// networkTimeout bounds a connection attempt, and the silence after a small request.
 	networkTimeout = 10 * time.Second
 	// metadataAge is how long a topic's partitions and leaders are believed.
 	metadataAge = 5 * time.Second
@@ -34,6 +34,10 @@ type Config struct {
 	// Compression is the codec for what is published: "none" (the default),
 	// "gzip", "snappy", "lz4" or "zstd". Consumers read them all without a setting.
 	Compression string
+	// MaxRequestBytes is the broker's limit on a request, such as 1046528 for Azure
+	// Event Hubs. The Publisher rejects an event that is over it before compression.
+	// Left at zero, the Publisher finds a size that works, and such an event waits.
+	MaxRequestBytes int
 	// ClientID names the client in the broker's logs and quotas. The default is "pgonce".
 	ClientID string
 	// Logger defaults to slog.Default().
@@ -85,6 +89,9 @@ func (c Config) check() (_ *Config, err error) {
 	c.Compression = cmp.Or(strings.ToLower(strings.TrimSpace(c.Compression)), "none")
 	if new(sarama.CompressionCodec).UnmarshalText([]byte(c.Compression)) != nil {
 		return nil, errors.New("Config.Compression is unknown: use none, gzip, snappy, lz4 or zstd")
+	}
+	if c.MaxRequestBytes != 0 && c.MaxRequestBytes < smallestRequestBytes {
+		return nil, fmt.Errorf("Config.MaxRequestBytes is too low: give the broker's limit in bytes, %d or more", smallestRequestBytes)
 	}
 	if _, err := c.TLS.load(); err != nil {
 		return nil, err

@@ -103,13 +103,16 @@ func TestPartitionsOfABrokerShareARequestThatAllReplicasAcknowledge(t *testing.T
 func TestPartitionStopsAtItsFirstFailure(t *testing.T) {
 	t.Parallel()
 	s := script(t, 1, 1)
+	// Requests start small, and this lets them grow.
+	publisher := newPublisher(t, s.config)
+	publish(t, publisher, "events", event(0, "a", 500<<10))
 	// Two of these fill a batch. The second batch is refused, and the third would be taken.
 	messages := events(0, 6, 1, 400<<10)
 	s.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Err: kerr.NotEnoughReplicas, When: every(2)})
-	results := newPublisher(t, s.config).PublishBatch(t.Context(), "events", messages)
+	results := publisher.PublishBatch(t.Context(), "events", messages)
 	require.Equal(t, []error{nil, nil}, results[:2])
 	requireRetryable(t, results[2:])
-	require.EqualValues(t, 2, s.PartitionInfo("events", 0).HighWatermark)
+	require.EqualValues(t, 1+2, s.PartitionInfo("events", 0).HighWatermark)
 }
 
 func TestMovedLeaderIsFollowedWithinOneCall(t *testing.T) {

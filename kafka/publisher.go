@@ -15,7 +15,7 @@ import (
 	"github.com/pgonce/pgonce/relay"
 )
 
-// publishTimeout bounds Publish with its retries.
+// publishTimeout is how long Publish retries while nothing is acknowledged.
 const publishTimeout = 15 * time.Second
 
 var _ relay.BatchPublisher = (*Publisher)(nil)
@@ -62,7 +62,10 @@ func (p *Publisher) Close() error {
 
 // PublishBatch implements [relay.BatchPublisher]. It makes one attempt, and a
 // second at once where a leader has moved or a connection has gone stale. It
-// waits at most 10 seconds for any reply.
+// sizes its requests to what the broker takes, and waits out throttle times. If
+// ctx leaves too little time for all messages, it returns early with those that
+// were acknowledged. A broker may be silent for 10 seconds, and up to a minute
+// after a large request.
 func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*message.Message) []error {
 	results := make([]error, len(messages))
 	if len(messages) == 0 {
@@ -77,7 +80,9 @@ func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*
 	}
 	encoding := encoders.Get().(*encoder)
 	defer encoding.release()
-	lanes := split(encoding.encode(messages), p.cluster.config.partitioner()(topic), len(leaders), results)
+	entries := encoding.encode(messages)
+	markOversized(entries, p.cluster.config.MaxRequestBytes)
+	lanes := split(entries, p.cluster.config.partitioner()(topic), len(leaders), results)
 	p.send(ctx, topic, leaders, lanes)
 
 	var stale []*lane
@@ -104,9 +109,9 @@ func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*
 	return results
 }
 
-// Publish implements Watermill's Publisher. It retries for up to 15 seconds, or
-// until the first message's context is done. After an error, some of the
-// messages may have been stored.
+// Publish implements Watermill's Publisher. It retries until nothing has been
+// acknowledged for 15 seconds, or the first message's context is done. After an
+// error, some of the messages may have been stored.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return context.Cause(p.cluster.life)
@@ -114,11 +119,12 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if err := checkTopics(topic); err != nil {
 		return fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
 	}
-	ctx, cancel := context.WithTimeout(messages[0].Context(), publishTimeout)
+	ctx, cancel := context.WithCancel(messages[0].Context())
 	defer cancel()
 	defer context.AfterFunc(p.cluster.life, cancel)()
 
 	var last error
+	progressed := time.Now()
 	for waits := pace.Backoff(50*time.Millisecond, time.Second); ; {
 		var failed []*message.Message
 		var first error
@@ -137,7 +143,10 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 		if last == nil || ctx.Err() == nil {
 			last = first
 		}
-		if messages = failed; !pace.Sleep(ctx, waits.NextBackOff()) {
+		if len(failed) < len(messages) {
+			progressed = time.Now()
+		}
+		if messages = failed; time.Since(progressed) >= publishTimeout || !pace.Sleep(ctx, waits.NextBackOff()) {
 			return last
 		}
 	}
@@ -185,7 +194,7 @@ func (p *Publisher) forget(topic string) {
 func topicError(topic string, err error) error {
 	switch {
 	case errors.Is(err, sarama.ErrTopicAuthorizationFailed):
-		return fmt.Errorf("%w: %q is forbidden; grant this user Write on it", relay.ErrTopicUnavailable, topic)
+		return fmt.Errorf("%w: %q is forbidden; grant this user Write on it: %w", relay.ErrTopicUnavailable, topic, err)
 	case errors.Is(err, sarama.ErrInvalidTopic):
 		return fmt.Errorf("%w: the broker takes no records for %q: %w", relay.ErrTopicUnavailable, topic, err)
 	}

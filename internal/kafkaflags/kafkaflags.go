@@ -2,11 +2,13 @@
 package kafkaflags
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -29,6 +31,7 @@ func settings() []setting {
 		{"KAFKA_CLIENT_ID", "ClientID", "name in the broker's logs and quotas; pgonce if unset"},
 		{"KAFKA_PARTITIONER", "Partitioner", "key hash: murmur2 (if unset), sarama or librdkafka"},
 		{"KAFKA_COMPRESSION", "Compression", "codec for publishing: none (if unset), gzip, snappy, lz4 or zstd"},
+		{"KAFKA_MAX_REQUEST_BYTES", "MaxRequestBytes", "the broker's limit on a request, if it hangs up on larger ones; an event over it is parked"},
 		{"KAFKA_TLS", "TLS.Enabled", "use TLS; implied by the other TLS settings"},
 		{"KAFKA_TLS_CA_FILE", "TLS.CAFile", "PEM file of authorities to trust instead of the system's"},
 		{"KAFKA_TLS_CERT_FILE", "TLS.CertFile", "PEM file of the client's certificate"},
@@ -108,6 +111,9 @@ func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
 		return kafka.Config{}, errors.New("KAFKA_TLS (--kafka-tls) is false, but other TLS settings are given: remove it or them")
 	}
 	var err error
+	if config.MaxRequestBytes, err = strconv.Atoi(cmp.Or(get("KAFKA_MAX_REQUEST_BYTES"), "0")); err != nil {
+		return kafka.Config{}, reword(errors.New("Config.MaxRequestBytes must be a number of bytes, such as 1046528"))
+	}
 	if config.SASL.Extensions, err = parseExtensions(get("KAFKA_SASL_EXTENSIONS")); err != nil {
 		return kafka.Config{}, reword(err)
 	}

@@ -59,6 +59,8 @@ func TestErrorsNameTheVariableAndItsFlag(t *testing.T) {
 		"item 2 of KAFKA_SASL_EXTENSIONS (--kafka-sasl-ext":     {"KAFKA_SASL_EXTENSIONS": "a=1,2"},
 		"has a name that is taken":                              {"KAFKA_SASL_EXTENSIONS": "a=1,a=2"},
 		"(--kafka-sasl-mechanism) to OAUTHBEARER":               {"KAFKA_SASL_EXTENSIONS": "a=1"},
+		"(--kafka-max-request-bytes) must be a number":          {"KAFKA_MAX_REQUEST_BYTES": "1MB"},
+		"(--kafka-max-request-bytes) is too low":                {"KAFKA_MAX_REQUEST_BYTES": "1"},
 		"KAFKA_PARTITIONER (--kafka-partitioner)":               {"KAFKA_PARTITIONER": "random"},
 		"one of KAFKA_SASL_PASSWORD and KAFKA_SASL_PASSWORD_FI": {"KAFKA_SASL_MECHANISM": "plain"},
 		"(--kafka-sasl-password-file) must":                     {"KAFKA_SASL_MECHANISM": "plain", "KAFKA_SASL_USERNAME": "a", "KAFKA_SASL_PASSWORD_FILE": "absent"},
