@@ -13,9 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// maxEmptyBatches bounds the search for a partition's oldest unread record.
-const maxEmptyBatches = 16
-
 // PartitionLag is how far a group is behind in one partition.
 type PartitionLag struct {
 	Topic     string
@@ -23,7 +20,8 @@ type PartitionLag struct {
 	// Committed is the group's offset, or -1 if it has none. End is the next to be written.
 	Committed, End int64
 	// Lag counts the offsets from the oldest unread record to End. Transaction
-	// markers and aborted or compacted records among them have offsets too.
+	// markers and aborted or compacted records after that one have offsets too.
+	// It is 0 where only markers and aborted records remain.
 	Lag int64
 	// Oldest is that record's timestamp. It is zero where there is no lag, the
 	// record has no timestamp, or this user may not Read the topic.
@@ -132,50 +130,4 @@ func offsetsAt(leader *sarama.Broker, led []*PartitionLag, end int64) ([]int64, 
 		offsets[i] = block.Offset
 	}
 	return offsets, nil
-}
-
-// findOldest dates a lag, and takes out of it what precedes its first record. A
-// consumer never acknowledges the marker that ends a transaction, and the
-// marker's age says nothing of the record after it.
-func findOldest(leader *sarama.Broker, p *PartitionLag) error {
-	for skipped := 0; p.Lag > 0; skipped++ {
-		offset := p.End - p.Lag
-		batch, err := batchAt(leader, p.Topic, int32(p.Partition), offset)
-		if err != nil || batch == nil {
-			return err
-		}
-		first := slices.IndexFunc(batch.Records, func(r *sarama.Record) bool { return batch.FirstOffset+r.OffsetDelta >= offset })
-		switch {
-		case (batch.Control || first < 0) && skipped < maxEmptyBatches:
-			p.Lag = max(p.End-batch.LastOffset()-1, 0)
-			continue
-		case batch.LogAppendTime || first < 0:
-			p.Oldest = batch.MaxTimestamp
-		case !batch.FirstTimestamp.IsZero():
-			p.Oldest = batch.FirstTimestamp.Add(batch.Records[first].TimestampDelta)
-		}
-		break
-	}
-	return nil
-}
-
-// batchAt returns the batch that holds an offset or follows it, or nil.
-func batchAt(leader *sarama.Broker, topic string, partition int32, offset int64) (*sarama.RecordBatch, error) {
-	// However low the limit, a broker sends the first batch whole.
-	request := &sarama.FetchRequest{Version: 10, MaxBytes: 1, SessionEpoch: -1}
-	request.AddBlock(topic, partition, offset, 1, -1)
-	response, err := leader.Fetch(request)
-	if err != nil {
-		return nil, err
-	}
-	block := response.GetBlock(topic, partition)
-	switch {
-	case block == nil:
-		return nil, sarama.ErrIncompleteResponse
-	case !errors.Is(block.Err, sarama.ErrNoError):
-		return nil, block.Err
-	case len(block.RecordsSet) == 0:
-		return nil, nil
-	}
-	return block.RecordsSet[0].RecordBatch, nil
 }
