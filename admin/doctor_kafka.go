@@ -99,7 +99,31 @@ func judgeTopic(t kafka.TopicInfo, d DoctorOptions, consumers []consumer) []Find
 		retention.Detail += ": a consumer that reads older records parks them as unprovable"
 		retention.Fix = "lower the topic's retention.ms, or raise the inbox's retention"
 	}
-	return []Finding{{levelOK, "topic", fmt.Sprintf("topic %s has %d partitions", t.Name, t.Partitions), ""}, replication, size, retention}
+	exists := Finding{levelOK, "topic", fmt.Sprintf("topic %s has %d partitions", t.Name, t.Partitions), ""}
+	return append([]Finding{exists, replication, size, retention}, lossySettings(t)...)
+}
+
+// lossySettings names the settings under which Kafka drops records that it has acknowledged.
+func lossySettings(t kafka.TopicInfo) (findings []Finding) {
+	if t.Compacted {
+		findings = append(findings, Finding{levelWarning, "compaction",
+			"topic " + t.Name + " has cleanup.policy=compact: a consumer that is behind gets only the latest event of each key, " +
+				"and nothing reports the earlier ones as lost",
+			"set cleanup.policy=delete, unless each event holds its key's whole state; then keep min.compaction.lag.ms above the longest outage of a consumer"})
+	}
+	if t.RetentionBytes != nil {
+		findings = append(findings, Finding{levelWarning, "retention size",
+			fmt.Sprintf("topic %s has retention.bytes=%d: a partition over that size loses its oldest events, "+
+				"however young they are and whether or not they were read", t.Name, *t.RetentionBytes),
+			"set retention.bytes=-1, or to more than a partition receives during the longest outage of a consumer"})
+	}
+	if t.UncleanElections {
+		findings = append(findings, Finding{levelWarning, "elections",
+			"topic " + t.Name + " has unclean.leader.election.enable=true: a replica that is behind can become the leader, " +
+				"and the acknowledged events that it lacks are lost",
+			"set unclean.leader.election.enable=false; after such an election, run `relay reconcile --repair`"})
+	}
+	return findings
 }
 
 func period(d time.Duration) string {

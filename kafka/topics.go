@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/IBM/sarama"
@@ -48,8 +49,15 @@ type TopicInfo struct {
 	Replicas          int
 	MinInSyncReplicas int
 	MaxMessageBytes   int
-	// Retention is negative where records are kept forever.
+	// Retention is negative where no record is deleted for its age.
 	Retention time.Duration
+	// RetentionBytes is the size at which a partition's oldest records are deleted,
+	// however young they are. It is nil where there is no such limit.
+	RetentionBytes *int64
+	// Compacted says that of a key's records only the latest is sure to be kept.
+	Compacted bool
+	// UncleanElections says that a replica which lacks records may become the leader.
+	UncleanElections bool
 }
 
 // DescribeTopics returns a TopicInfo for each topic, in order. It creates none.
@@ -161,16 +169,33 @@ func (a *administration) describe(info *TopicInfo) error {
 	if err != nil {
 		return fmt.Errorf("read the settings of topic %q, which takes DescribeConfigs: %w", info.Name, err)
 	}
+	settings := map[string]string{}
 	for _, entry := range results[0].Configs {
-		switch value, err := strconv.ParseInt(entry.Value, 10, 64); {
-		case err != nil:
-		case entry.Name == "min.insync.replicas":
-			info.MinInSyncReplicas = int(value)
-		case entry.Name == "max.message.bytes":
-			info.MaxMessageBytes = int(value)
-		case entry.Name == "retention.ms":
-			info.Retention = time.Duration(min(value, math.MaxInt64/int64(time.Millisecond))) * time.Millisecond
-		}
+		settings[entry.Name] = strings.ToLower(strings.TrimSpace(entry.Value))
 	}
+	info.readSettings(settings)
 	return nil
+}
+
+func (info *TopicInfo) readSettings(settings map[string]string) {
+	// A service that only speaks Kafka's protocol may leave any setting out.
+	number := func(name string, absent int64) int64 {
+		if value, err := strconv.ParseInt(settings[name], 10, 64); err == nil {
+			return value
+		}
+		return absent
+	}
+	info.MinInSyncReplicas = int(number("min.insync.replicas", 0))
+	info.MaxMessageBytes = int(number("max.message.bytes", 0))
+	info.Retention = time.Duration(min(number("retention.ms", 0), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond
+	if limit := number("retention.bytes", -1); limit >= 0 {
+		info.RetentionBytes = &limit
+	}
+	info.UncleanElections = settings["unclean.leader.election.enable"] == "true"
+	policy, known := settings["cleanup.policy"]
+	info.Compacted = strings.Contains(policy, "compact")
+	if known && !strings.Contains(policy, "delete") {
+		// The broker then applies neither limit.
+		info.Retention, info.RetentionBytes = -time.Millisecond, nil
+	}
 }
