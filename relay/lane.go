@@ -31,6 +31,8 @@ type lane struct {
 	queue   []*event // guarded by lanesMu
 	queued  chan struct{}
 	trouble pace.Trouble
+	// timeLimit replaces publishTimeout while that is too short for the broker.
+	timeLimit time.Duration
 
 	// behind holds the keys that have events set aside. With allBehind, any key may.
 	behind    map[string]bool

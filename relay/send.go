@@ -9,17 +9,21 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
 )
 
 const (
-	// publishTimeout bounds one attempt at a batch.
-	publishTimeout = 30 * time.Second
+	// publishTimeout bounds one attempt at a batch. After an attempt that ran out
+	// of time with nothing to show, the next gets longer, up to longestPublishTimeout:
+	// on a narrow link, one large event would otherwise be cut off for ever.
+	publishTimeout        = 30 * time.Second
+	longestPublishTimeout = 2 * time.Minute
 	maxReasonBytes = 2000
 )
 
 // errNotTried marks an event that did not fail itself: it only has to wait.
-var errNotTried = errors.New("not sent yet")
+var errNotTried = pace.ErrBusy
 
 // outcome sorts the events of one attempt. Each list keeps their order.
 type outcome struct {
@@ -103,11 +107,17 @@ func (l *lane) attempt(ctx context.Context, events []*event) ([]*message.Message
 
 	var errs []error
 	if len(messages) > 0 {
-		ctx, cancel := context.WithTimeout(ctx, publishTimeout)
+		began, limit := time.Now(), max(l.timeLimit, publishTimeout)
+		ctx, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
 		if errs = l.publish(ctx, l.topic, messages); len(errs) != len(messages) {
 			err := fmt.Errorf("PublishBatch returned %d results for %d messages: it must return one for each", len(errs), len(messages))
 			errs = slices.Repeat([]error{err}, len(messages))
+		}
+		if ctx.Err() != nil && !slices.Contains(errs, nil) {
+			l.timeLimit = min(2*limit, longestPublishTimeout)
+		} else if time.Since(began) < publishTimeout {
+			l.timeLimit = 0
 		}
 	}
 	errs = append(errs, unreadable...)
