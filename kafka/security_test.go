@@ -139,7 +139,7 @@ func TestSecurity(t *testing.T) {
 		"PLAIN":         on("PLAIN", trust, alice("plain", password)),
 		"SCRAM-SHA-256": on("SCRAM", kafka.TLS{}, alice("scram-sha-256", password)),
 		"SCRAM-SHA-512": on("SCRAM", kafka.TLS{}, alice("SCRAM-SHA-512", password)),
-		"OAUTHBEARER":   on("OAUTH", trust, kafka.SASL{Mechanism: "OAuthBearer", TokenProvider: provider}),
+		"OAUTHBEARER":   on("OAUTH", trust, kafka.SASL{Mechanism: "OAuthBearer", TokenProvider: provider, Extensions: map[string]string{"pool": "a,b"}}),
 	} {
 		run("events flow over "+name, func(t *testing.T) {
 			topic := testenv.Name()
