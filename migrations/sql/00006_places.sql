@@ -31,27 +31,6 @@ CREATE UNLOGGED TABLE {schema}.inbox_epoch_start (
 GRANT SELECT ON {schema}.inbox_epoch_start TO PUBLIC;
 CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'INSERT ON {schema}.inbox_epoch_start');
 
--- A number that changes whenever the database may have lost commits. It also
--- changes on some harmless occasions, such as a restart. Only equality means anything.
--- +goose StatementBegin
-CREATE FUNCTION {schema}.inbox_epoch() RETURNS bigint LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF pg_is_in_recovery() THEN
-        RETURN 0; -- a standby cannot read an unlogged table
-    END IF;
-    RETURN hashtextextended(concat_ws(' ',
-        -- Another server, or one that was started from a base backup.
-        extract(epoch FROM pg_postmaster_start_time()),
-        -- Another database or table of the same server, as after restoring a dump.
-        pg_relation_filepath('{schema}.inbox_place'),
-        -- Crash recovery. A row that a dump has brought back has another xmin.
-        (SELECT concat_ws(' ', xmin, extract(epoch FROM noticed_at)) FROM {schema}.inbox_epoch_start)
-    ), 0);
-END
-$$;
--- +goose StatementEnd
-GRANT EXECUTE ON FUNCTION {schema}.inbox_epoch TO PUBLIC;
-
 -- Records that left the broker before a consumer had read them. A row stays
 -- until an operator clears it.
 CREATE TABLE {schema}.inbox_skipped (
