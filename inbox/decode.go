@@ -19,8 +19,7 @@ var errNullPayload = errors.New("it is null: decode into a pointer, which is the
 // A T that reads the envelope itself gets the envelope: a map, a
 // json.RawMessage, or a struct with a "schema" or "payload" field.
 //
-// For a pointer, a tombstone and null are nil. For a struct they are errors,
-// so that no handler takes them for an event whose fields are all zero.
+// For a pointer, a tombstone is nil. For any other T it is an error.
 func JSON[T any](payload []byte) (T, error) {
 	if payload == nil && isPointer[T]() {
 		return *new(T), nil
@@ -31,6 +30,9 @@ func JSON[T any](payload []byte) (T, error) {
 		return decodeContent[T](document)
 	}
 	value, err := decodeContent[T](content)
+	if err == nil && emptyFromNull(content, value) {
+		err = errNullPayload
+	}
 	if !readsEnvelope[T]() {
 		return value, err
 	}
@@ -53,6 +55,11 @@ func decodeMessage[T any](decode func([]byte) (T, error), m *Message) (T, error)
 	// Most structured CloudEvents are open by now: see read for those that are not.
 	event, _ := unwrapDeclared(Record{Headers: m.Headers, Payload: m.Payload})
 	value, err := decode(event.Payload)
+	// Without schemas, Kafka Connect writes a NULL payload column as a bare null.
+	// From any other producer, null means whatever the decoder makes of it.
+	if err == nil && emptyFromNull(m.Payload, value) && m.Headers[debeziumID] != "" && !namesItself(m.Headers) {
+		err = errNullPayload
+	}
 	switch {
 	case err == nil:
 		return value, nil
@@ -72,13 +79,18 @@ func decodeContent[T any](document []byte) (T, error) {
 		if content, quoted := quotedJSON(document); quoted {
 			return decodeContent[T](content)
 		}
-	} else if string(bytes.TrimSpace(document)) == "null" {
-		_, decodesItself := any(&value).(json.Unmarshaler)
-		if t := reflect.TypeFor[T](); t.Kind() == reflect.Struct && t.NumField() > 0 && !decodesItself {
-			err = errNullPayload
-		}
 	}
 	return value, err
+}
+
+// emptyFromNull reports whether null was decoded into a struct whose fields are
+// all zero, which a handler would take for a real event.
+func emptyFromNull[T any](document []byte, value T) bool {
+	if string(document) != "null" || reflect.TypeFor[T]().Kind() != reflect.Struct {
+		return false
+	}
+	v := reflect.ValueOf(value)
+	return v.NumField() > 0 && v.IsZero()
 }
 
 // bareJSON takes off a schema registry's frame, which is a zero byte and a

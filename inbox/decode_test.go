@@ -79,11 +79,15 @@ func TestJSONNeverMakesUpAnEmptyOrder(t *testing.T) {
 		assert.Nil(t, decoded[*order](t, payload))
 		decoded[struct{}](t, payload)
 	}
-	for _, payload := range []string{"", "null", " null\n", `""`, `"null"`, `"{"`, frame, frame + "\x02A\x04", byteOrderMark, schemaOfText + "null}", schemaOfText + `"text"}`} {
+	for _, payload := range []string{"", `""`, `"null"`, `"{"`, frame, frame + "\x02A\x04", byteOrderMark, schemaOfText + "null}", schemaOfText + `"text"}`} {
 		_, err := JSON[order]([]byte(payload))
 		assert.Error(t, err, "%q", payload)
 	}
-	_, err := JSON[*order]([]byte{})
+	_, err := decodeMessage(JSON[order], &Message{Headers: map[string]string{"id": "d"}, Payload: []byte("null")})
+	assert.ErrorIs(t, err, errNullPayload, "a NULL column from Debezium")
+	_, err = decodeMessage(JSON[order], &Message{Headers: map[string]string{"id": "d", "ce_id": "e"}, Payload: []byte("null")})
+	assert.NoError(t, err, "an event that was enqueued with null")
+	_, err = JSON[*order]([]byte{})
 	assert.Error(t, err, "an empty value is no tombstone")
 }
 

@@ -176,3 +176,74 @@ func TestOnceWhenSpringResendsAnEvent(t *testing.T) {
 		fromSpring(2, orderB, "b"), foreign(3, orderB, wire.Source, "/shop", wire.Type, changed, wire.ID, "b")).await()
 	require.Equal(t, []string{"{A 2}", "{B 3}"}, w.applied("k"))
 }
+
+func TestOnceAndOrderedAfterASwitchToAMirroredTopic(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	copyOf := func(r inbox.Record) inbox.Record {
+		r.Topic, r.Origin = "eu.orders", "eu."+r.Origin+"0"
+		return r
+	}
+	records := []inbox.Record{
+		foreign(0, orderA, "id", "a"), foreign(1, orderA, wire.WatermillID, "b"), foreign(2, orderB, "id", "c", "type", changed), foreign(3, orderA, "id", "d"),
+	}
+	c := w.startWith(func(in *inbox.Inbox) { inbox.Handle(in, "orders", inbox.JSON[OrderPlaced], note[OrderPlaced](w)) })
+	c.send(records[:3]...).await()
+	require.NoError(t, c.stop())
+
+	c = w.build(inbox.Config{})
+	inbox.Handle(c.Inbox, inbox.AnyType, inbox.JSON[OrderPlaced], note[OrderPlaced](w))
+	c.run(inbox.Mirrored(withTopics{c.feed, []string{"eu.orders"}}, map[string]string{"eu.orders": "orders"}))
+	for _, r := range records {
+		c.send(copyOf(r)).await()
+	}
+	require.Equal(t, []string{"{A 2}", "{A 2}"}, w.applied("k"), "the last is held behind the row that was parked before the switch")
+	w.retry(false)
+	w.awaitCount(aside, 0)
+	require.Equal(t, []string{"{A 2}", "{A 2}", "{B 3}", "{A 2}"}, w.applied("k"))
+}
+
+type withTopics struct {
+	inbox.Source
+	topics []string
+}
+
+func (s withTopics) Topics() []string { return s.topics }
+
+func TestMirroredRefusesAMapThatDoesNotFitItsSource(t *testing.T) {
+	t.Parallel()
+	for _, originals := range []map[string]string{{"orders": "eu.orders"}, {"eu.orders": ""}, {"eu.orders": "orders "}} {
+		err := inbox.Mirrored(withTopics{topics: []string{"eu.orders"}}, originals).Consume(t.Context(), "stock", nil)
+		require.ErrorContains(t, err, `one of the source's topics, ["eu.orders"]`)
+	}
+	require.ErrorContains(t, inbox.Mirrored(nil, nil).Consume(t.Context(), "stock", nil), "is nil")
+}
+
+// The first release has applied each of these under an identity that it no longer has.
+func TestOnceForWhatTheFirstReleaseClaimed(t *testing.T) {
+	t.Parallel()
+	fromMirror := foreign(0, orderA, "id", "a")
+	fromMirror.Topic = "eu.orders"
+	for name, c := range map[string]struct {
+		record   inbox.Record
+		released inbox.Identity
+	}{
+		"Spring":            {fromSpring(0, orderA, "a"), inbox.Identity{Source: `"/shop"`, Type: changed, BizID: "a"}},
+		"Connect's headers": {foreign(0, orderA, "id", `"a"`), inbox.Identity{Source: "orders", Type: "orders", BizID: `"a"`}},
+		"a tombstone":       {fromDebezium(0, nil, "a"), inbox.Identity{Source: "orders", Type: changed, BizID: "a"}},
+		"a mirrored topic":  {fromMirror, inbox.Identity{Source: "eu.orders", Type: "eu.orders", BizID: "a"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t, single)
+			w.asReleased(c.record, c.released, "")
+			consumer := w.build(inbox.Config{})
+			inbox.Handle(consumer.Inbox, inbox.AnyType, inbox.JSON[*OrderPlaced], note[*OrderPlaced](w))
+			consumer.run(inbox.Mirrored(withTopics{consumer.feed, []string{"orders", "eu.orders"}}, map[string]string{"eu.orders": "orders"}))
+			consumer.send(c.record).await()
+			consumer.send(c.record, fromDebezium(1, orderB, "b"), c.record).await()
+			require.Equal(t, []string{"&{B 3}"}, w.applied("k"))
+			require.Zero(t, w.count(aside))
+		})
+	}
+}

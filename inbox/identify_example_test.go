@@ -1,7 +1,10 @@
 package inbox_test
 
 import (
+	"context"
 	"fmt"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/inbox"
 )
@@ -39,4 +42,28 @@ func ExampleInbox_Import() {
 		}
 	})
 	fmt.Println(added, err)
+}
+
+func ExampleMirrored() {
+	var source inbox.Source // reads eu.orders
+	err := in.Run(ctx, inbox.Mirrored(source, map[string]string{"eu.orders": "orders"}))
+	fmt.Println(err)
+}
+
+func ExampleTombstone() {
+	inbox.Handle(in, "order.placed", inbox.JSON[*OrderPlaced], func(ctx context.Context, tx pgx.Tx, m inbox.Message, o *OrderPlaced) error {
+		if o == nil {
+			_, err := tx.Exec(ctx, `DELETE FROM orders WHERE id = $1`, m.Key)
+			return err
+		}
+		_, err := tx.Exec(ctx, `INSERT INTO orders (id, sku) VALUES ($1, $2)`, m.Key, o.SKU)
+		return err
+	})
+
+	// For the tombstones of other types, one of:
+	inbox.Handle(in, inbox.Tombstone, inbox.Raw, func(ctx context.Context, tx pgx.Tx, m inbox.Message, _ []byte) error {
+		_, err := tx.Exec(ctx, `DELETE FROM orders WHERE id = $1`, m.Key)
+		return err
+	})
+	in.Ignore(inbox.Tombstone)
 }

@@ -2,6 +2,7 @@ package inbox
 
 import (
 	"bytes"
+	"cmp"
 	"time"
 
 	"github.com/pgonce/pgonce/internal/wire"
@@ -14,10 +15,10 @@ import (
 // not called a second time.
 func readAsReleased(sent Record, identify func(Record) (Identity, error)) (m Message, accepted, differs bool) {
 	_, quoted := plainHeaders(sent.Headers)
-	if !quoted && sent.Payload != nil && !sent.fromMarshaler && !wrappingMatters(sent, identify != nil) {
+	if !quoted && sent.Payload != nil && !sent.fromMarshaler && sent.mirror == "" && !wrappingMatters(sent, identify != nil) {
 		return m, false, false
 	}
-	sent.literal = true
+	sent.literal, sent.Topic = true, cmp.Or(sent.mirror, sent.Topic)
 	if sent.fromMarshaler {
 		sent.Key, sent.Time, sent.Origin = sent.Headers[wire.Key], time.Time{}, ""
 	}

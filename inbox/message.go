@@ -50,6 +50,8 @@ type Message struct {
 
 	// formerly is the identity that an earlier release gave this record, where
 	// that differs from today's, and otherwise zero. A claim under it counts.
+	// But a tombstone may repeat the ID of the event before it, so for a nil
+	// Payload only a claim with the same payload hash is its own.
 	formerly Identity
 }
 

@@ -46,4 +46,6 @@ type Record struct {
 	literal bool
 	// fromMarshaler says that Key, Time and Origin come from a wire.Delivery.
 	fromMarshaler bool
+	// mirror is the topic that the record was read from, if Mirrored has replaced it.
+	mirror string
 }
