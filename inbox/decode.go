@@ -60,9 +60,10 @@ func decodeMessage[T any](decode func([]byte) (T, error), m *Message) (T, error)
 	if err == nil && emptyFromNull(m.Payload, value) && m.Headers[debeziumID] != "" && !namesItself(m.Headers) {
 		err = errNullPayload
 	}
+	_, later := errors.AsType[*retryAfterError](err)
 	switch {
-	case err == nil:
-		return value, nil
+	case err == nil || later:
+		return value, err
 	case m.Payload != nil:
 		return value, Permanent(fmt.Errorf("decode the payload: %w", err))
 	case isPointer[T]():

@@ -24,7 +24,8 @@ const AnyType = "*"
 // An error or a panic rolls back and is retried, so fn may run more than once
 // and should have no effect outside tx. The transaction is lent: ending it is a
 // failure, while savepoints (tx.Begin) are fine. A payload that decode refuses
-// is parked at once. If T is a pointer, a [Tombstone] is nil.
+// is parked at once, unless the error is a [RetryAfter], which suits a schema
+// registry that is down. If T is a pointer, a [Tombstone] is nil.
 func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
 		takesNil: isPointer[T](),
