@@ -18,6 +18,10 @@ type lag struct {
 	messages int64
 	// age is how long ago the oldest of them was published.
 	age time.Duration
+	// ageWithinLog leaves out the partitions whose log ends before the group's
+	// offset, as after an unclean election. All of such a log counts as unread, and
+	// its age would pass the records that it has lost off as still in flight.
+	ageWithinLog time.Duration
 	// started is false if the group has no offset in any partition.
 	started bool
 }
@@ -39,6 +43,9 @@ func (a *Admin) lags(ctx context.Context, consumer string, topics []string) (map
 				return nil, fmt.Errorf("the lag on topic %s has no age: grant this user Read on it, and let its producers set timestamps", p.Topic)
 			}
 			sum.messages, sum.age = sum.messages+p.Lag, max(sum.age, time.Since(p.Oldest))
+			if p.Committed <= p.End {
+				sum.ageWithinLog = max(sum.ageWithinLog, time.Since(p.Oldest))
+			}
 		}
 		lags[p.Topic] = sum
 	}

@@ -93,9 +93,10 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 	return append(findings, a.checkKafka(ctx, d, topics, consumers)...)
 }
 
+// Our own transactions turn synchronous_commit on, so this asks what a session starts with.
 const serverSQL = `
 	SELECT current_setting('server_version_num')::int / 10000, pg_is_in_recovery() OR current_setting('transaction_read_only')::boolean,
-		current_setting('fsync')::boolean, current_setting('synchronous_commit') <> 'off'`
+		current_setting('fsync')::boolean, (SELECT reset_val <> 'off' FROM pg_settings WHERE name = 'synchronous_commit')`
 
 func checkDatabase(ctx context.Context, s store) (findings []Finding, usable bool) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)

@@ -30,6 +30,9 @@ type Message struct {
 	Occurrence string `json:"occurrence,omitempty"`
 	Topic      string `json:"topic"`
 	Key        string `json:"key"`
+	// Seq is the number of a message that is aside in an inbox. It tells apart
+	// messages that agree in everything above, as a mismatch may with the first payload.
+	Seq int64 `json:"seq,omitempty"`
 	// Time is the event's own time.
 	Time time.Time `json:"time,omitzero"`
 
@@ -45,6 +48,9 @@ type Message struct {
 	// Origin says where the broker keeps the message.
 	Origin string `json:"origin,omitempty"`
 
+	// Tombstone says that the message has no value at all, which is not the same
+	// as an empty one.
+	Tombstone bool `json:"tombstone,omitempty"`
 	// Bytes is the size of the payload. Headers and Payload are filled only
 	// where a method says so.
 	Bytes   int               `json:"bytes"`
@@ -59,6 +65,8 @@ type Selector struct {
 
 	ID, BizID, Topic, Key    string
 	Source, Type, Occurrence string
+	// Seq chooses one message of an inbox by its Message.Seq.
+	Seq int64
 	// All must be set to change messages with none of the fields above, so that
 	// an empty variable cannot choose everything.
 	All bool
@@ -81,7 +89,10 @@ func (s Selector) deliberate() error {
 
 // args returns the arguments of outboxChosenSQL or inboxChosenSQL.
 func (s Selector) args() (pgx.NamedArgs, error) {
-	args := pgx.NamedArgs{}
+	if s.Seq < 0 || s.Seq > 0 && s.Consumer == "" {
+		return nil, invalid("seq %d chooses nothing: give a consumer, and a number from the list of its parked messages", s.Seq)
+	}
+	args := pgx.NamedArgs{"seq": s.Seq}
 	for name, value := range s.fields() {
 		if s.Consumer != "" {
 			value = identity.Typed(value)
@@ -106,9 +117,9 @@ const (
 		AND (@source::text = '' OR a.source = @source) AND (@type::text = '' OR a.type = @type)
 		AND (@occurrence::text = '' OR a.occurrence = @occurrence)`
 
-	inboxChosenSQL = identityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id)
+	inboxChosenSQL = identityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
 		AND (@topic::text = '' OR a.topic = @topic) AND (@key::text = '' OR a.key = @key)`
 
 	// An inbox_intercept row has only an identity.
-	interceptChosenSQL = identityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = ''`
+	interceptChosenSQL = identityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0`
 )

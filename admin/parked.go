@@ -10,6 +10,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 const (
@@ -24,13 +25,13 @@ type side struct{ list, retry, discard, park string }
 var outboxSide = side{
 	list: `
 		SELECT state, '', id, source, type, biz_id, occurrence, topic, key, created_at, reason, 0, parked_at, NULL::timestamptz,
-			false, '', octet_length(payload),
+			false, '', 0, ` + tombstoneSQL + `, octet_length(payload),
 			CASE WHEN @bodies::boolean THEN ARRAY(
 				SELECT convert_to(part, 'UTF8')
-				FROM jsonb_each_text(CASE WHEN jsonb_typeof(headers) = 'object' THEN headers ELSE '{}' END
+				FROM jsonb_each_text(CASE WHEN jsonb_typeof(headers) = 'object' THEN headers - '` + wire.Tombstone + `' ELSE '{}' END
 					|| jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, '')))) AS h,
 					unnest(ARRAY[h.key, coalesce(h.value, '')]) AS part) END,
-			CASE WHEN @bodies::boolean THEN payload END
+			CASE WHEN @bodies::boolean AND NOT ` + tombstoneSQL + ` THEN payload END
 		FROM (
 			SELECT o.*, a.reason, a.parked_at, a.seq, ` + outboxStateSQL + ` AS state
 			FROM {schema}.outbox_aside AS a JOIN {schema}.outbox AS o USING (position)
@@ -82,7 +83,8 @@ const (
 var inboxSide = side{
 	list: `
 		SELECT state, consumer, message_id, source, type, biz_id, occurrence, topic, key, event_time, reason, attempts, parked_at,
-			CASE WHEN state = 'retrying' THEN retry_at END, unprovable, origin, coalesce(octet_length(payload), 0),
+			CASE WHEN state = 'retrying' THEN retry_at END, unprovable, origin,
+			coalesce(seq, 0), seq IS NOT NULL AND payload IS NULL, coalesce(octet_length(payload), 0),
 			CASE WHEN @bodies::boolean THEN headers END, CASE WHEN @bodies::boolean THEN payload END
 		FROM (
 			(SELECT ` + inboxStateSQL + ` AS state, consumer, message_id, source, type, biz_id, occurrence, topic, key, event_time,
@@ -100,20 +102,32 @@ var inboxSide = side{
 		), withdrawn AS (
 			DELETE FROM {schema}.inbox_intercept AS a WHERE ` + interceptChosenSQL + ` RETURNING 1
 		) SELECT (SELECT count(*) FROM changed) + (SELECT count(*) FROM withdrawn)`,
+	// Only the claim keeps a redelivery out, so one that was deleted is made anew.
+	// For a mismatch it gets that payload's hash: the first payload, should it come
+	// again, is then reported as a mismatch and not dropped as a duplicate.
 	discard: `
 		WITH gone AS (
 			DELETE FROM {schema}.inbox_aside AS a WHERE (parked_at IS NOT NULL OR @waiting::boolean) AND ` + inboxChosenSQL + `
-			RETURNING seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, reason
+			RETURNING seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, reason, event_time, unprovable,
+				clock_timestamp() AS discarded_at
 		), recorded AS (
 			INSERT INTO {schema}.inbox_discarded
 				(seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, failure, discarded_by, reason, discarded_at)
-			SELECT *, @by::text, @reason::text, clock_timestamp() FROM gone
+			SELECT seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, reason, @by::text, @reason::text, discarded_at FROM gone
+		), claimed AS (
+			INSERT INTO {schema}.inbox (biz_id, consumer, source, type, occurrence, message_id, event_time, applied_at, payload_hash)
+			SELECT biz_id, consumer, source, type, occurrence, message_id, coalesce(event_time, discarded_at), discarded_at,
+				(SELECT m.payload_hash FROM {schema}.inbox_mismatch AS m WHERE g.unprovable AND m.parked
+					AND (m.biz_id, m.consumer, m.source, m.type, m.occurrence, m.message_id)
+						= (g.biz_id, g.consumer, g.source, g.type, g.occurrence, g.message_id) LIMIT 1)
+			FROM (SELECT DISTINCT ON (biz_id, source, type, occurrence) * FROM gone ORDER BY biz_id, source, type, occurrence, seq) AS g
+			ON CONFLICT DO NOTHING
 		) SELECT count(*) FROM gone`,
 	// A held message is parked only by name: it is stopped already.
 	park: `
 		WITH changed AS (
 			UPDATE {schema}.inbox_aside AS a SET parked_at = now(), reason = @reason
-			WHERE ` + inboxChosenSQL + ` AND parked_at IS NULL AND (@id <> '' OR @biz_id <> '' OR ` + inboxStateSQL + ` = 'retrying')
+			WHERE ` + inboxChosenSQL + ` AND parked_at IS NULL AND (@id <> '' OR @biz_id <> '' OR @seq <> 0 OR ` + inboxStateSQL + ` = 'retrying')
 			RETURNING 1
 		) SELECT count(*) FROM changed`,
 }
@@ -124,6 +138,8 @@ const interceptSQL = `
 		SELECT @consumer::text, @source::text, @type::text, @biz_id::text, @occurrence::text, @reason::text
 		WHERE NOT EXISTS (SELECT FROM {schema}.inbox
 			WHERE (biz_id, consumer, source, type, occurrence) = (@biz_id, @consumer, @source, @type, @occurrence))
+			AND NOT EXISTS (SELECT FROM {schema}.inbox_aside
+				WHERE (biz_id, consumer, source, type, occurrence) = (@biz_id, @consumer, @source, @type, @occurrence))
 		ON CONFLICT ON CONSTRAINT inbox_intercept_pkey DO UPDATE SET reason = excluded.reason
 		RETURNING 1
 	) SELECT count(*) FROM added`
@@ -188,7 +204,8 @@ func (a *Admin) list(ctx context.Context, sel Selector, limit int, bodies bool) 
 		var m Message
 		var headers [][]byte
 		err := rows.Scan(&m.State, &m.Consumer, &m.ID, &m.Source, &m.Type, &m.BizID, &m.Occurrence, &m.Topic, &m.Key, instant{&m.Time},
-			&m.Reason, &m.Attempts, instant{&m.ParkedAt}, instant{&m.RetryAt}, &m.Unprovable, &m.Origin, &m.Bytes, &headers, &m.Payload)
+			&m.Reason, &m.Attempts, instant{&m.ParkedAt}, instant{&m.RetryAt}, &m.Unprovable, &m.Origin,
+			&m.Seq, &m.Tombstone, &m.Bytes, &headers, &m.Payload)
 		if len(headers) > 0 {
 			m.Headers = map[string]string{}
 		}
@@ -225,7 +242,7 @@ type DiscardOptions struct {
 	// By and Reason are required.
 	By, Reason string
 	// Waiting also takes the held, pending and retrying messages that are
-	// chosen. Without it they are taken only by their ID.
+	// chosen. Without it they are taken only by their ID or Seq.
 	Waiting bool
 }
 
@@ -233,8 +250,9 @@ type DiscardOptions struct {
 // The ones held behind them then go ahead.
 //
 // It sets aside the promise that every committed event is delivered. In an inbox
-// the claim stays, so a replay of the message is a duplicate. In the outbox, an
-// event that is not parked may be on its way to the broker already.
+// it leaves a claim, even where that had been deleted, so a replay of the message is
+// a duplicate. In the outbox, an event that is not parked may be on its way to the
+// broker already.
 func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (int64, error) {
 	by, reason := note(d.By), note(d.Reason)
 	if by == "" || reason == "" {
@@ -244,7 +262,7 @@ func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (in
 	if err != nil {
 		return 0, err
 	}
-	c.args["by"], c.args["reason"], c.args["waiting"] = by, reason, d.Waiting || sel.ID != ""
+	c.args["by"], c.args["reason"], c.args["waiting"] = by, reason, d.Waiting || sel.ID != "" || sel.Seq != 0
 	if sel.Consumer == "" {
 		if err := c.awaitCursor(ctx); err != nil {
 			return 0, err
@@ -289,7 +307,7 @@ func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, e
 		c.lock = lockCursorSQL
 	}
 	n, err := c.change(ctx, c.park, c.args)
-	if err != nil || n > 0 || sel.Consumer == "" || sel.Source == "" || sel.Type == "" || sel.BizID == "" {
+	if err != nil || n > 0 || sel.Consumer == "" || sel.Seq != 0 || sel.Source == "" || sel.Type == "" || sel.BizID == "" {
 		return n, err
 	}
 	return c.change(ctx, interceptSQL, c.args)

@@ -11,6 +11,7 @@ import (
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // ReconcileOptions describes a comparison of the outbox with one consumer's inbox.
@@ -34,7 +35,7 @@ type ReconcileOptions struct {
 	// the run if it fails. A later run reports the event again until it is
 	// claimed, so make a compensation idempotent, as inbox.Once does.
 	OnMissing func(context.Context, Message) error
-	// Payloads fills Headers and Payload for OnMissing, at a query for each event.
+	// Payloads fills Headers, Tombstone and Payload for OnMissing, at a query for each event.
 	Payloads bool
 	// Progress, if set, is told the share of the work that is done, from 0 to 1.
 	Progress func(done float64)
@@ -68,16 +69,17 @@ const publishedEventsSQL = `
 // the claims' snapshot, and cleanup raises it before it deletes.
 //
 // A mismatch that is aside or discarded speaks only for its own event, not for
-// the one that made the claim.
+// the one that made the claim. A message that is aside needs no repair, even if
+// somebody has deleted its claim.
 const claimsSQL = `
 	WITH unapplied AS MATERIALIZED (SELECT * FROM (` + unappliedSQL + `) AS u WHERE consumer = @consumer)
 	SELECT n - 1, state, (SELECT horizon FROM {schema}.inbox_consumer WHERE consumer = @consumer) FROM (
 		SELECT e.n, CASE
-			WHEN claim.message_id IS NULL THEN 'unclaimed'
 			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch AND state = 'aside') THEN 'aside'
 			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch) THEN 'discarded'
 			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied
 				WHERE NOT mismatch AND state = 'aside') THEN 'aside'
+			WHEN claim.message_id IS NULL THEN 'unclaimed'
 			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied WHERE NOT mismatch) THEN 'discarded'
 		END AS state
 		FROM unnest(@biz_ids::text[], @sources::text[], @types::text[], @occurrences::text[], @ids::text[])
@@ -97,7 +99,8 @@ const lastSentSQL = `
 	FROM unnest(@biz_ids::text[], @ids::text[]) WITH ORDINALITY AS e(biz_id, id, n) ORDER BY n`
 
 const bodySQL = `
-	SELECT coalesce(headers, '{}') || jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, ''))), payload
+	SELECT coalesce(headers - '` + wire.Tombstone + `', '{}') || jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, ''))),
+		` + tombstoneSQL + `, CASE WHEN NOT ` + tombstoneSQL + ` THEN payload END
 	FROM {schema}.outbox WHERE position = @position::bigint`
 
 // event is a row of the log.
@@ -138,6 +141,10 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	err = a.walk(ctx, ReplayOptions{Since: r.Since, Until: r.Until, Progress: r.Progress}, func(args pgx.NamedArgs) error {
 		return run.compare(ctx, args)
 	})
+	if err == nil && r.Repair {
+		// What is in flight may be the copies of an earlier repair whose commit was not confirmed.
+		err = a.own.awaitStandby(ctx)
+	}
 	return run.report, err
 }
 
@@ -164,7 +171,7 @@ func (r *reconciler) settle(ctx context.Context) error {
 		case l.messages == 0:
 			r.settled[topic] = now
 		default:
-			r.settled[topic] = now.Add(-l.age - grace)
+			r.settled[topic] = now.Add(-l.ageWithinLog - grace)
 		}
 	}
 	return nil
@@ -260,7 +267,7 @@ func (r *reconciler) tell(ctx context.Context, e event) error {
 	}
 	e.State, e.Consumer = "missing", r.inbox.name
 	if r.Payloads {
-		if err := r.own.row(ctx, bodySQL, pgx.NamedArgs{"position": e.position}, &e.Headers, &e.Payload); err != nil {
+		if err := r.own.row(ctx, bodySQL, pgx.NamedArgs{"position": e.position}, &e.Headers, &e.Tombstone, &e.Payload); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,9 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kversion"
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/internal/testenv"
@@ -135,4 +138,37 @@ func TestAScheduleThatCouldNeverReportALossIsRefused(t *testing.T) {
 	require.NoError(t, b.ReconcileEvery(ended, time.Second, time.Hour, r))
 	r.Until = time.Now()
 	require.ErrorIs(t, b.ReconcileEvery(ended, time.Second, time.Hour, r), admin.ErrInvalid)
+}
+
+func TestLoudAnOffsetPastATruncatedLogExcusesNoLoss(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	topic, group := testenv.Topic(t, 1), testenv.Name()
+	b.enqueue("kept", "lost")
+	b.publishAll()
+	b.claim(`biz_id = 'kept'`)
+	b.exec(`UPDATE {schema}.outbox SET topic = $1`, topic)
+	b.exec(`UPDATE {schema}.inbox_consumer SET topics = ARRAY[$1]`, topic)
+	b.Admin = b.admin(b.pool, admin.Config{Kafka: &kafka.Config{Brokers: testenv.Brokers(t)}, Groups: map[string]string{"stock": group}})
+
+	client, err := kgo.NewClient(kgo.SeedBrokers(testenv.Brokers(t)...), kgo.MaxVersions(kversion.V3_0_0()))
+	require.NoError(t, err)
+	defer client.Close()
+	require.NoError(t, client.ProduceSync(t.Context(), &kgo.Record{Topic: topic, Timestamp: time.Now().Add(-2 * time.Hour)}).FirstErr())
+	reconciledAt := func(offset int64) (report admin.ReconcileReport) {
+		commit := kmsg.NewPtrOffsetCommitRequest()
+		commit.Group = group
+		commit.Topics = []kmsg.OffsetCommitRequestTopic{{Topic: topic, Partitions: []kmsg.OffsetCommitRequestTopicPartition{{Offset: offset, LeaderEpoch: -1}}}}
+		testenv.Eventually(t, "the offset to be committed, and Kafka to tell the lag", func() bool {
+			response, err := commit.RequestWith(t.Context(), client)
+			if err != nil || response.Topics[0].Partitions[0].ErrorCode != 0 {
+				return false
+			}
+			report, err = b.Reconcile(t.Context(), admin.ReconcileOptions{Consumer: "stock", Repair: true})
+			return err == nil
+		})
+		return report
+	}
+	require.Equal(t, admin.ReconcileReport{Checked: 2, Applied: 1, InFlight: 1}, reconciledAt(0))
+	require.Equal(t, admin.ReconcileReport{Checked: 2, Applied: 1, Missing: 1, Repaired: 1}, reconciledAt(5))
 }

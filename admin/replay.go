@@ -141,8 +141,8 @@ func (a *Admin) appendCopies(ctx context.Context, events []event) (copied int64,
 		for bytes := 0; len(events) > 0 && bytes < copyBytes; events = events[1:] {
 			positions, bytes = append(positions, events[0].position), bytes+events[0].Bytes
 		}
-		var n int64
-		if err := a.own.row(ctx, appendCopiesSQL, pgx.NamedArgs{"positions": positions}, &n); err != nil {
+		n, err := a.own.change(ctx, appendCopiesSQL, pgx.NamedArgs{"positions": positions})
+		if err != nil {
 			return copied, err
 		}
 		copied += n

@@ -1,17 +1,19 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // store is pgonce's schema in one database.
@@ -25,16 +27,93 @@ type store struct {
 
 func (s store) String() string { return fmt.Sprintf("database %s, schema %s", s.database, s.schema) }
 
-// Every statement runs at READ COMMITTED whatever the server's default, so that
-// it waits for a handler instead of failing. Compiling a plan would take longer
-// than running it. A plan that is kept for any arguments cannot use an index for
-// a Selector, whose fields are optional.
-const beginSQL = `BEGIN ISOLATION LEVEL READ COMMITTED;
-	SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL lock_timeout = '30s'`
+// standbyTimeout bounds the wait of a commit for the synchronous standby.
+const standbyTimeout = 15 * time.Second
 
-// query runs one statement in a transaction of its own and calls each per row.
+var errUnconfirmed = errors.New("the commit is not confirmed, and a failover could undo what it changed: " +
+	"check that the synchronous standby is up, then run this again")
+
+// Compiling a plan would take longer than running it. A plan that is kept for any
+// arguments cannot use an index for a Selector, whose fields are optional. The
+// first value says whether the server takes no writes.
+const prepareSQL = `
+	SELECT current_setting('transaction_read_only')::boolean,
+		set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true),
+		CASE WHEN current_setting('lock_timeout')::interval NOT BETWEEN interval '1 millisecond' AND interval '30 seconds'
+			THEN set_config('lock_timeout', '30s', true) END`
+
+const awaitStandbySQL = `SELECT {schema}.await_standby()`
+
+// transact runs fn in a transaction of its own. That is at READ COMMITTED, so a
+// statement waits for a handler instead of failing.
+//
+// A connection may lead to an old primary, which would refuse a change and give
+// stale answers for as long as it runs. Then fn runs on a new connection instead.
+func (s store) transact(ctx context.Context, fn func(pgx.Tx) error) error {
+	run := func(firstTry bool) error {
+		ctx, giveUp := context.WithCancel(ctx)
+		defer giveUp()
+		var overdue *time.Timer
+		err := session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+			var readOnly bool
+			if err := tx.QueryRow(ctx, prepareSQL).Scan(&readOnly, nil, nil, nil); err != nil {
+				return err
+			}
+			if readOnly && firstTry && wouldNotConnect(ctx, tx.Conn()) {
+				return session.ErrReadOnly
+			}
+			if s.lock != "" {
+				if _, err := tx.Exec(ctx, s.schema.SQL(s.lock)); err != nil {
+					return err
+				}
+			}
+			if err := fn(tx); err != nil {
+				return err
+			}
+			overdue = time.AfterFunc(standbyTimeout, giveUp)
+			return nil
+		})
+		if overdue != nil && !overdue.Stop() && err != nil {
+			return fmt.Errorf("no answer to a commit within %s: %w", standbyTimeout, errUnconfirmed)
+		}
+		return err
+	}
+	err := run(true)
+	if errors.Is(err, session.ErrReadOnly) || session.Code(err) == pgerrcode.ReadOnlySQLTransaction {
+		err = run(false)
+	}
+	return s.explain(ctx, err)
+}
+
+// wouldNotConnect reports whether the URL's target_session_attrs rule out the
+// server of conn by now. Without them, a read-only server may be a replica that
+// was chosen on purpose.
+func wouldNotConnect(ctx context.Context, conn *pgx.Conn) bool {
+	validate := conn.Config().ValidateConnect
+	return validate != nil && validate(ctx, conn.PgConn()) != nil
+}
+
+// explain adds the database and the remedy to an error.
+func (s store) explain(ctx context.Context, err error) error {
+	switch code := session.Code(err); {
+	case err == nil:
+		return nil
+	case errors.Is(err, session.ErrNotDurable):
+		err = errUnconfirmed
+	case code == pgerrcode.LockNotAvailable:
+		err = fmt.Errorf("a handler or a migration holds a lock: try again, or stop it first: %w", err)
+	case code == pgerrcode.ReadOnlySQLTransaction:
+		err = fmt.Errorf("the server is read-only: connect to the primary, or list every host in the URL and add target_session_attrs=read-write: %w", err)
+	case code == pgerrcode.UndefinedFunction:
+		err = cmp.Or(s.schema.Check(ctx, s.pool), err)
+	}
+	return fmt.Errorf("database %s: %w", s.database, s.schema.Explain(err))
+}
+
+// query runs one statement that only reads, and calls each per row. It never
+// waits for a standby, so that an operator can look while that is away.
 func (s store) query(ctx context.Context, sql string, args pgx.NamedArgs, each func(pgx.Rows) error) error {
-	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{BeginQuery: beginSQL + "; " + s.schema.SQL(s.lock)}, func(tx pgx.Tx) error {
+	return s.transact(ctx, func(tx pgx.Tx) error {
 		rows, err := tx.Query(ctx, s.schema.SQL(sql), args)
 		if err != nil {
 			return err
@@ -47,25 +126,36 @@ func (s store) query(ctx context.Context, sql string, args pgx.NamedArgs, each f
 		}
 		return rows.Err()
 	})
-	if err == nil {
-		return nil
-	}
-	const lockNotAvailable = "55P03"
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr.Code == lockNotAvailable {
-		err = fmt.Errorf("a handler or a migration has held a lock for 30 s: try again, or stop it first: %w", err)
-	}
-	return fmt.Errorf("database %s: %w", s.database, s.schema.Explain(err))
 }
 
-// row runs a statement that returns at most one row.
+// row is query for a statement that returns at most one row.
 func (s store) row(ctx context.Context, sql string, args pgx.NamedArgs, into ...any) error {
 	return s.query(ctx, sql, args, func(rows pgx.Rows) error { return rows.Scan(into...) })
 }
 
-// change runs a statement that changes rows and returns how many.
+// change runs a statement that changes rows, and returns how many once the
+// synchronous standby has them.
+//
+// It waits even where the count is 0. An earlier try may have committed and then
+// failed to reach the standby, and "nothing left to do" would pass for done.
 func (s store) change(ctx context.Context, sql string, args pgx.NamedArgs) (n int64, err error) {
-	err = s.row(ctx, sql, args, &n)
-	return n, err
+	err = s.transact(ctx, func(tx pgx.Tx) error {
+		if err := tx.QueryRow(ctx, s.schema.SQL(sql), args).Scan(&n); err != nil {
+			return err
+		}
+		_, err := tx.Exec(ctx, s.schema.SQL(awaitStandbySQL))
+		return err
+	})
+	if err != nil {
+		return 0, err
+	}
+	return n, nil
+}
+
+// awaitStandby returns once the synchronous standby has all that was read before.
+func (s store) awaitStandby(ctx context.Context) error {
+	_, err := s.change(ctx, `SELECT 0`, nil)
+	return err
 }
 
 // collect returns a T per row. The result is never nil, so it is [] in JSON.
@@ -90,60 +180,3 @@ func (i instant) ScanTimestamptz(v pgtype.Timestamptz) error {
 	}
 	return nil
 }
-
-// Conditions and expressions on the outbox row o. OFFSET 0 keeps a subquery a
-// probe of an index: as a join, the planner may read the whole table.
-const (
-	// The relay has dealt with the row's position.
-	passedSQL = `(o.position <= (SELECT mark FROM {schema}.outbox_cursor) AND o.position > coalesce(
-		(SELECT g.last FROM {schema}.outbox_gap AS g WHERE g.first <= o.position ORDER BY g.first DESC LIMIT 1), 0))`
-
-	publishedSQL = `(` + passedSQL + `
-		AND NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0)
-		AND NOT EXISTS (SELECT FROM {schema}.outbox_discarded AS d WHERE d.position = o.position AND d.id = o.id OFFSET 0))`
-
-	// Meaningful only where publishedSQL holds.
-	publishedAtSQL = `coalesce(
-		(SELECT p.published_at FROM {schema}.outbox_published AS p WHERE p.late AND p.position = o.position),
-		(SELECT p.published_at FROM {schema}.outbox_published AS p WHERE p.late = false AND p.position >= o.position
-			ORDER BY p.position LIMIT 1),
-		o.created_at)`
-
-	// The row was appended by a replay or a repair.
-	copySQL = `EXISTS (SELECT FROM {schema}.outbox AS e WHERE e.biz_id = o.biz_id AND e.id = o.id AND e.position < o.position OFFSET 0)`
-
-	// The state of the outbox_aside row a.
-	outboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
-		WHEN EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = a.topic AND p.key = a.key AND p.parked_at IS NOT NULL) THEN 'held'
-		ELSE 'pending' END`
-
-	// The state of the inbox_aside row a.
-	inboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
-		WHEN EXISTS (SELECT FROM {schema}.inbox_aside AS p WHERE p.consumer = a.consumer AND p.topic = a.topic AND p.key = a.key
-			AND p.seq < a.seq) THEN 'held'
-		ELSE 'retrying' END`
-)
-
-// The messages with the biz IDs @biz_ids that are aside or were discarded. Such a
-// row usually says that its identity's claim is not applied. A mismatch does not:
-// the claim belongs to the first payload.
-//
-// No column tells a mismatch from the first payload, and even their message IDs
-// may be equal. But each parked mismatch is noted once, and came after the first.
-// So where n are noted under an identity and a message ID, the newest n rows with
-// those are the mismatches.
-const unappliedSQL = `
-	WITH stopped AS MATERIALIZED (
-		SELECT 'aside' AS state, NULL::timestamptz AS discarded_at, unprovable AS may_be_mismatch, seq, biz_id, consumer, source, type, occurrence, message_id
-		FROM {schema}.inbox_aside WHERE biz_id = ANY (@biz_ids::text[])
-		UNION ALL
-		SELECT 'discarded', discarded_at, true, seq, biz_id, consumer, source, type, occurrence, message_id
-		FROM {schema}.inbox_discarded WHERE biz_id = ANY (@biz_ids::text[])
-	), noted AS (
-		SELECT biz_id, consumer, source, type, occurrence, message_id, count(*) AS n FROM {schema}.inbox_mismatch
-		WHERE biz_id = ANY (ARRAY(SELECT DISTINCT biz_id FROM stopped WHERE may_be_mismatch)) AND parked
-		GROUP BY biz_id, consumer, source, type, occurrence, message_id
-	)
-	SELECT state, discarded_at, biz_id, consumer, source, type, occurrence, message_id, may_be_mismatch
-		AND coalesce(n, 0) >= row_number() OVER (PARTITION BY biz_id, consumer, source, type, occurrence, message_id ORDER BY seq DESC) AS mismatch
-	FROM stopped LEFT JOIN noted USING (biz_id, consumer, source, type, occurrence, message_id)`

@@ -58,13 +58,11 @@ UNION ALL
 	'due ' || to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')
 FROM {schema}.outbox_scheduled WHERE biz_id = @biz_id LIMIT 1000)`
 
-// A claim that is newer than a discard was made after the first was deleted.
 const inboxTraceSQL = `
 WITH unapplied AS MATERIALIZED (` + unappliedSQL + `)
 (SELECT applied_at, 'applied', consumer, message_id, source, type, occurrence, '', '', ''
 FROM {schema}.inbox AS i WHERE biz_id = @biz_id
-	AND (consumer, source, type, occurrence) NOT IN (
-		SELECT consumer, source, type, occurrence FROM unapplied WHERE NOT mismatch AND (state = 'aside' OR discarded_at >= i.applied_at))
+	AND (consumer, source, type, occurrence) NOT IN (SELECT consumer, source, type, occurrence FROM unapplied WHERE NOT mismatch)
 LIMIT 1000)
 UNION ALL
 (SELECT noticed_at, 'mismatch', consumer, message_id, source, type, occurrence, topic, key,

@@ -244,3 +244,20 @@ func TestLoudTheOverviewOpensWithAnomaliesAndTheirNextSteps(t *testing.T) {
 	}
 	require.NotContains(t, body, markup)
 }
+
+func TestAnActionTakesOneOfThePayloadsThatShareEveryName(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.park("a", "", false)
+	s.park("a", "", true)
+	handler := s.handler(s.pool, dashboard.Config{})
+	_, overview := send(handler, "GET /", "")
+	require.Contains(t, overview, "seq=2")
+	for query, want := range map[string]int{"": http.StatusConflict, "&seq=two": http.StatusBadRequest} {
+		status, _ := send(handler, "POST /discard?consumer=stock&biz_id=a"+query, "reason=why")
+		require.Equal(t, want, status, query)
+	}
+	status, _ := send(handler, "POST /discard?consumer=stock&biz_id=a&seq=2", "reason=why")
+	require.Equal(t, http.StatusSeeOther, status)
+	require.Equal(t, []int{1, 0}, []int{s.parked(), s.count("inbox_aside WHERE unprovable")})
+}

@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -112,6 +113,7 @@ func (d *dashboard) parked(ctx context.Context, r *http.Request) (m admin.Messag
 	case matches[0].State != "parked":
 		return m, sel, problem{http.StatusConflict, "This message is " + matches[0].State + ", not parked, so nothing has changed."}
 	}
+	sel.Seq = matches[0].Seq // Another of the same name may be parked meanwhile.
 	return matches[0], sel, nil
 }
 
@@ -138,8 +140,12 @@ func operator(r *http.Request) string {
 }
 
 func selectorOf(q url.Values) admin.Selector {
+	seq, err := strconv.ParseInt(cmp.Or(q.Get("seq"), "0"), 10, 64)
+	if err != nil {
+		seq = -1 // The Admin refuses this, where 0 would widen the choice.
+	}
 	return admin.Selector{
-		Consumer: q.Get("consumer"), ID: q.Get("id"), BizID: q.Get("biz_id"),
+		Seq: seq, Consumer: q.Get("consumer"), ID: q.Get("id"), BizID: q.Get("biz_id"),
 		Source: q.Get("source"), Type: q.Get("type"), Occurrence: q.Get("occurrence"),
 	}
 }
@@ -154,6 +160,9 @@ func queryOf(m admin.Message) string {
 		if value != "" {
 			q.Set(name, value)
 		}
+	}
+	if m.Seq != 0 {
+		q.Set("seq", strconv.FormatInt(m.Seq, 10))
 	}
 	return q.Encode()
 }

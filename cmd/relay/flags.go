@@ -144,9 +144,12 @@ func (r *timeRange) resolve(ctx context.Context, a *app) (since, until time.Time
 			if err != nil {
 				return since, until, err
 			}
-			if err := pool.QueryRow(ctx, `SELECT now()`).Scan(&now); err != nil {
+			// As a number, the time does not depend on the session's DateStyle.
+			var microseconds int64
+			if err := pool.QueryRow(ctx, `SELECT (extract(epoch FROM now()) * 1e6)::bigint`).Scan(&microseconds); err != nil {
 				return since, until, fmt.Errorf("read the database's clock: %w", err)
 			}
+			now = time.UnixMicro(microseconds)
 		}
 		times[i] = now.Add(-m.ago).UTC()
 	}

@@ -111,7 +111,9 @@ func answerIsNo(format string, args ...any) error {
 
 // withFix adds the way out to PostgreSQL's refusals, which name none.
 func withFix(err error) error {
-	if errors.Is(err, schema.ErrNotMigrated) {
+	pgErr, refused := errors.AsType[*pgconn.PgError](err)
+	// These two errors come with their way out: a missing migration, and a row-level policy.
+	if errors.Is(err, schema.ErrNotMigrated) || refused && pgErr.Routine == "check_enable_rls" {
 		return err
 	}
 	return fmt.Errorf("%w: check the role, password and database in the URL, and the role's grants", err)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/user"
 	"slices"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
@@ -43,6 +44,7 @@ func (a *app) parkedCommand() *cobra.Command {
 	}
 	cmd.PersistentFlags().Var((*filter)(&p.chosen.Consumer), "consumer", "work on this consumer's inbox instead of the outbox")
 	bindSelector(cmd.PersistentFlags(), &p.chosen)
+	cmd.PersistentFlags().Int64Var(&p.chosen.Seq, "seq", 0, "only the inbox's message with this number, for those that share an ID")
 	p.around.bindConsumers(cmd.PersistentFlags())
 	cmd.AddCommand(p.listCommand(), p.showCommand(), p.retryCommand(), p.discardCommand(), p.parkCommand())
 	return cmd
@@ -58,6 +60,9 @@ func (p *parked) with(cmd *cobra.Command, do func(context.Context, *admin.Admin)
 				return mistake("give one ID, as the argument or with --id")
 			}
 			p.chosen.ID = args[0]
+		}
+		if cmd.Flags().Changed("seq") && p.chosen.Seq == 0 {
+			return mistake("--seq is 0: give a number from `relay parked list`, or leave the flag out")
 		}
 		operations, err := p.openAdmin(cmd.Context(), &p.around)
 		if err != nil {
@@ -85,9 +90,13 @@ func (p *parked) listCommand() *cobra.Command {
 				out.linef("Nothing is parked or held.")
 				return
 			}
-			out.linef("STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tREASON")
+			out.linef("STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tSEQ\tREASON")
 			for _, m := range messages {
-				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", m.State, cmp.Or(m.ID, "-"), m.Topic, m.Key, m.Type, m.BizID, clock(m.ParkedAt), m.Reason)
+				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", m.State, cmp.Or(m.ID, "-"), m.Topic, m.Key, m.Type, m.BizID,
+					clock(m.ParkedAt), seqOf(m), m.Reason)
+			}
+			if shareAnIdentity(messages) {
+				out.linef("Some of these are different payloads of one operation: choose among them with --seq.")
 			}
 			if len(messages) == limit {
 				out.linef("There may be more: raise --limit, or narrow the choice.")
@@ -96,6 +105,26 @@ func (p *parked) listCommand() *cobra.Command {
 	})
 	cmd.Flags().IntVar(&limit, "limit", 100, "the most to list, up to 10000")
 	return cmd
+}
+
+func seqOf(m admin.Message) string {
+	if m.Seq == 0 {
+		return "-"
+	}
+	return strconv.FormatInt(m.Seq, 10)
+}
+
+// shareAnIdentity reports whether two messages of an inbox do, as a mismatch does with the first payload.
+func shareAnIdentity(messages []admin.Message) bool {
+	seen := map[[4]string]bool{}
+	for _, m := range messages {
+		identity := [4]string{m.Source, m.Type, m.BizID, m.Occurrence}
+		if m.Seq != 0 && seen[identity] {
+			return true
+		}
+		seen[identity] = true
+	}
+	return false
 }
 
 func (p *parked) showCommand() *cobra.Command {
@@ -112,13 +141,16 @@ func (p *parked) showCommand() *cobra.Command {
 		if !found {
 			return answerIsNo("no parked or held message matches: see `relay parked list`")
 		}
+		if matches, err := operations.Parked(ctx, p.chosen, 2); err == nil && shareAnIdentity(matches) {
+			p.warn("other payloads of this operation match too: see `relay parked list`, and choose with --seq")
+		}
 		return p.print(m, func(out page) { out.message(m) })
 	})
 }
 
 func (p page) message(m admin.Message) {
 	for _, field := range [][2]string{
-		{"state", m.State}, {"consumer", m.Consumer}, {"id", m.ID}, {"source", m.Source}, {"type", m.Type}, {"biz ID", m.BizID},
+		{"state", m.State}, {"consumer", m.Consumer}, {"seq", seqOf(m)}, {"id", m.ID}, {"source", m.Source}, {"type", m.Type}, {"biz ID", m.BizID},
 		{"occurrence", m.Occurrence}, {"topic", m.Topic}, {"key", m.Key}, {"origin", m.Origin},
 		{"time", clock(m.Time)}, {"parked at", clock(m.ParkedAt)}, {"retry at", clock(m.RetryAt)},
 	} {
@@ -136,6 +168,10 @@ func (p page) message(m admin.Message) {
 	p.linef("reason\t%s", []byte(safe.Text(m.Reason, shownPayloadBytes)))
 	for _, name := range slices.Sorted(maps.Keys(m.Headers)) {
 		p.linef("header\t%s: %s", name, m.Headers[name])
+	}
+	if m.Tombstone {
+		p.linef("payload\tnone: this is a tombstone")
+		return
 	}
 	p.linef("payload\t%d bytes\n%s", m.Bytes, []byte(safe.Text(string(m.Payload), shownPayloadBytes)))
 }
@@ -158,7 +194,7 @@ running consumer takes each, and then the ones held behind it.`,
 			p.warn(forceWarning)
 		}
 		if m, found, err := operations.Show(ctx, p.chosen); err == nil && found && m.Unprovable {
-			p.warn("unprovable messages stay parked: they may have been applied before, and need --force")
+			p.warn("mismatches and other unprovable messages stay parked: their operations may have been applied before, and need --force")
 		}
 		return p.changed("retried", n, "no parked message was retried: see `relay parked list`")
 	})
@@ -193,7 +229,7 @@ messages held behind a discarded one then go ahead.`,
 	})
 	cmd.Flags().StringVar(&d.Reason, "reason", "", "why; required")
 	cmd.Flags().StringVar(&d.By, "by", "", "who decides; your user and host if unset")
-	cmd.Flags().BoolVar(&d.Waiting, "waiting", false, "also discard matching messages that are held or being retried; implied by an ID")
+	cmd.Flags().BoolVar(&d.Waiting, "waiting", false, "also discard matching messages that are held or being retried; implied by an ID or --seq")
 	variables(cmd.Flags(), "by", "PGONCE_OPERATOR")
 	return cmd
 }

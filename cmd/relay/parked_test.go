@@ -156,3 +156,22 @@ func TestAMessageThatCrashesItsConsumerIsParkedOnArrival(t *testing.T) {
 	testenv.Eventually(t, "the handlers to commit", func() bool { return len(list()) == 0 })
 	s.expect(exitNo, park...)
 }
+
+func TestAnOperatorChoosesAmongPayloadsOfOneOperation(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.exec(`
+		INSERT INTO {schema}.inbox_consumer (consumer) VALUES ('stock');
+		INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, parked_at, unprovable, payload)
+		SELECT 'stock', 'orders', 'k', 'shop', 'placed', 'order-1', '', 'm', now(), true, unnest(ARRAY['one', NULL]::bytea[])`)
+	parked := func(code int, args ...string) result {
+		return s.expect(code, append([]string{"parked", "--consumer", "stock"}, args...)...)
+	}
+	require.Regexp(t, `(?s)SEQ.*Z +1 .*Z +2\b.*choose among them with --seq`, parked(0, "list").stdout)
+	require.Contains(t, parked(0, "show", "m").stderr, "choose with --seq")
+	require.Contains(t, parked(0, "show", "--seq", "2").stdout, "this is a tombstone")
+	require.Contains(t, parked(exitNo, "retry", "--seq", "1").stderr, "need --force")
+	parked(exitMistake, "discard", "--seq", "0", "--all", "--reason", "an unset variable")
+	require.Equal(t, "discarded: 1\n", parked(0, "discard", "--seq", "2", "--reason", "a repeat").stdout)
+	require.Equal(t, "retried: 1\n", parked(0, "retry", "--seq", "1", "--force").stdout)
+}

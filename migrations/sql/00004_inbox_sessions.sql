@@ -42,6 +42,8 @@ CREATE INDEX inbox_mismatch_open ON {schema}.inbox_mismatch (consumer, noticed_a
 CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'SELECT, INSERT, DELETE ON {schema}.inbox_mismatch');
 CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_mismatch');
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'UPDATE ON {schema}.inbox_mismatch');
+-- A discard makes a claim anew where that was deleted.
+CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'INSERT ON {schema}.inbox');
 
 -- Only await_standby sets this, and nothing reads it.
 CREATE SEQUENCE {schema}.standby_probe;
