@@ -172,3 +172,37 @@ func TestLoudAnOffsetPastATruncatedLogExcusesNoLoss(t *testing.T) {
 	require.Equal(t, admin.ReconcileReport{Checked: 2, Applied: 1, InFlight: 1}, reconciledAt(0))
 	require.Equal(t, admin.ReconcileReport{Checked: 2, Applied: 1, Missing: 1, Repaired: 1}, reconciledAt(5))
 }
+
+func TestATombstoneIsRepairedAsOneAndABlankedRowNotAtAll(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.enqueue("tombstone", "empty", "blanked")
+	b.exec(`
+		UPDATE {schema}.outbox SET payload = '';
+		UPDATE {schema}.outbox SET headers = '{"pgonce_tombstone": "true", "a": "b"}' WHERE biz_id = 'tombstone';
+		UPDATE {schema}.outbox SET topic = '' WHERE biz_id = 'blanked'`)
+	b.publishAll()
+	require.Empty(t, b.story("blanked"))
+	require.Contains(t, b.story("tombstone"), "enqueued a tombstone")
+	changes(t, 0)(b.Replay(t.Context(), admin.ReplayOptions{Selector: admin.Selector{BizID: "blanked"}}))
+
+	var missing []admin.Message
+	report, err := b.Reconcile(t.Context(), admin.ReconcileOptions{
+		Consumer: "stock", Repair: true, Payloads: true,
+		OnMissing: func(_ context.Context, m admin.Message) error { missing = append(missing, m); return nil },
+	})
+	require.NoError(t, err)
+	require.Equal(t, admin.ReconcileReport{Checked: 2, Missing: 2, Repaired: 2}, report)
+	require.Len(t, b.texts(`SELECT id FROM {schema}.outbox WHERE headers ? 'pgonce_tombstone'`), 2)
+	b.setAside("tombstone", true)
+	shown, _, err := b.Show(t.Context(), admin.Selector{})
+	require.NoError(t, err)
+	for _, m := range []admin.Message{missing[0], shown} {
+		require.Equal(t, []any{true, []byte(nil), map[string]string{"a": "b"}}, []any{m.Tombstone, m.Payload, m.Headers})
+	}
+	require.Equal(t, []any{false, []byte{}}, []any{missing[1].Tombstone, missing[1].Payload})
+
+	b.publishAll()
+	b.exec(`UPDATE {schema}.outbox SET topic = '' WHERE position = 2`)
+	require.ElementsMatch(t, []string{"enqueued", "published", "not applied"}, b.story("empty"), "the copy stands in for its blanked original")
+}

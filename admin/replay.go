@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // These bound memory and the length of each transaction: how many rows of the
@@ -33,7 +35,7 @@ type ReplayOptions struct {
 // that has been replayed before makes one more copy, in the original's order.
 const (
 	inRangeSQL = `o.created_at >= coalesce(@since::timestamptz, '-infinity') AND o.created_at < coalesce(@until::timestamptz, 'infinity')
-		AND ` + outboxChosenSQL
+		AND ` + wire.NotBlank + ` AND ` + outboxChosenSQL
 	originalsSQL = `FROM (
 			SELECT position, id, created_at, source, type, biz_id, occurrence, topic, key, octet_length(payload) AS bytes
 			FROM {schema}.outbox WHERE position > @after::bigint AND position <= @through::bigint OFFSET 0
@@ -55,7 +57,7 @@ const appendCopiesSQL = `
 	WITH copied AS (
 		INSERT INTO {schema}.outbox (created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
 		SELECT created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
-		FROM {schema}.outbox WHERE position = ANY (@positions::bigint[]) ORDER BY position
+		FROM {schema}.outbox AS o WHERE position = ANY (@positions::bigint[]) AND ` + wire.NotBlank + ` ORDER BY position
 		RETURNING 1
 	) SELECT count(*) FROM copied`
 

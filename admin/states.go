@@ -20,8 +20,10 @@ const (
 			ORDER BY p.position LIMIT 1),
 		o.created_at)`
 
-	// The row was appended by a replay or a repair.
-	copySQL = `EXISTS (SELECT FROM {schema}.outbox AS e WHERE e.biz_id = o.biz_id AND e.id = o.id AND e.position < o.position OFFSET 0)`
+	// The row was appended by a replay or a repair. An original that retention has
+	// blanked has no topic, and counts as removed.
+	copySQL = `EXISTS (SELECT FROM {schema}.outbox AS e
+		WHERE e.biz_id = o.biz_id AND e.id = o.id AND e.position < o.position AND e.topic <> '' OFFSET 0)`
 
 	// The event has no value. This reads its headers and payload, from whichever row has them.
 	tombstoneSQL = `(octet_length(payload) = 0 AND coalesce(headers ->> '` + wire.Tombstone + `', '') <> '')`

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // Step is one thing that happened to an event, or the state that it is in.
@@ -37,8 +38,9 @@ type Step struct {
 const outboxTraceSQL = `
 WITH events AS (
 	SELECT o.position, o.id, o.source, o.type, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at, ` + copySQL + ` AS copy,
+		` + tombstoneSQL + ` AS tombstone,
 		CASE WHEN ` + publishedSQL + ` THEN ` + publishedAtSQL + ` END AS published_at
-	FROM (SELECT * FROM {schema}.outbox WHERE biz_id = @biz_id LIMIT 1000) AS o
+	FROM (SELECT * FROM {schema}.outbox AS o WHERE biz_id = @biz_id AND ` + wire.NotBlank + ` LIMIT 1000) AS o
 )
 (SELECT s.at, s.what, '', e.id, e.source, e.type, e.occurrence, e.topic, e.key, s.detail
 FROM events AS e
@@ -46,7 +48,7 @@ LEFT JOIN {schema}.outbox_aside AS a ON a.position = e.position
 LEFT JOIN {schema}.outbox_discarded AS d ON d.position = e.position AND d.id = e.id,
 LATERAL (VALUES
 	(1, CASE WHEN NOT e.copy THEN e.scheduled_at END, 'scheduled', ''),
-	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', ''),
+	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', CASE WHEN e.tombstone THEN 'a tombstone' ELSE '' END),
 	(3, e.published_at, CASE WHEN e.copy THEN 'replayed' ELSE 'published' END, ''),
 	(4, d.discarded_at, 'discarded', 'by ' || d.discarded_by || ': ' || d.reason),
 	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL THEN coalesce(a.parked_at, now()) END, ` + outboxStateSQL + `,

@@ -29,9 +29,18 @@ const (
 	WatermillID = "_watermill_message_uuid"
 )
 
+// Tombstone is stored among the headers of an event that has no value, beside an
+// empty payload, and is not sent. Unlike a column it survives the programs that
+// know nothing of tombstones, when they release, archive or replay the event.
+const Tombstone = "pgonce_tombstone"
+
 // Columns selects an Event from the outbox table, named o, in Fields' order.
 const Columns = `o.position, o.id, o.created_at, o.source, o.topic, o.type, o.key, o.biz_id,
 	o.occurrence, o.content_type, o.headers::text, o.payload`
+
+// NotBlank is true of the outbox row o unless retention has blanked it. That
+// befalls the row at the cursor, which cannot be deleted and is no event any more.
+const NotBlank = `o.topic <> ''`
 
 // Event is a row of the outbox.
 type Event struct {
