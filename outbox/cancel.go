@@ -32,7 +32,7 @@ func (o *Outbox) cancel(ctx context.Context, exec execer, e *Event) (bool, error
 		return false, fmt.Errorf("outbox: %w", err)
 	}
 	deliverAt, delay := e.schedule()
-	rows, err := exec(ctx, o.sql.cancel, o.source, e.Type, e.BizID, e.Occurrence, deliverAt, delay)
+	rows, err := exec(ctx, o.sql.cancel, []byte(o.source), []byte(e.Type), []byte(e.BizID), []byte(e.Occurrence), deliverAt, delay)
 	if err != nil {
 		return false, fmt.Errorf("outbox: cancel: %w", o.schema.Explain(err))
 	}

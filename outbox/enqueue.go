@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/oklog/ulid/v2"
 	"go.opentelemetry.io/otel/codes"
@@ -81,24 +82,48 @@ func (o *Outbox) check(events []Event) error {
 
 func (o *Outbox) insert(ctx context.Context, exec execer, rows []row) error {
 	if r := &rows[0]; len(rows) == 1 && r.DeliverAt == nil && r.Delay == nil {
-		var headers any
-		if len(r.Headers) > 0 {
-			text, err := json.Marshal(r.Headers)
-			if err != nil {
-				return err
-			}
-			headers = string(text)
-		}
-		_, err := exec(ctx, o.sql.insertOne, r.ID, o.source, r.Topic, r.Type, r.Key, r.BizID, r.ContentType, headers, r.Payload)
-		return err
+		return o.insertOne(ctx, exec, r)
 	}
-	// Every driver and query mode can pass a string, which is not so for arrays.
-	text, err := json.Marshal(rows)
+	// Every driver and query mode can pass bytes, which is not so for arrays.
+	encoded, err := json.Marshal(rows)
 	if err != nil {
 		return err
 	}
-	_, err = exec(ctx, o.sql.insertMany, o.source, string(text))
+	_, err = exec(ctx, o.sql.insertMany, []byte(o.source), encoded)
 	return err
+}
+
+func (o *Outbox) insertOne(ctx context.Context, exec execer, r *row) error {
+	var headers string
+	if len(r.Headers) > 0 {
+		encoded, err := json.Marshal(r.Headers)
+		if err != nil {
+			return err
+		}
+		headers = string(encoded)
+	}
+	statement, param := o.sql.insertASCII, func(s string) any { return s }
+	if !ascii(o.source, r.Type, r.Key, r.BizID, r.ContentType, headers) {
+		statement, param = o.sql.insertOne, func(s string) any { return []byte(s) }
+	}
+	var headersOrNull any
+	if headers != "" {
+		headersOrNull = param(headers)
+	}
+	_, err := exec(ctx, statement,
+		r.ID, param(o.source), r.Topic, param(r.Type), param(r.Key), param(r.BizID), param(r.ContentType), headersOrNull, r.Payload)
+	return err
+}
+
+func ascii(texts ...string) bool {
+	for _, s := range texts {
+		for i := range len(s) {
+			if s[i] >= utf8.RuneSelf {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 func newRow(ctx context.Context, e *Event) row {
@@ -114,15 +139,20 @@ func newRow(ctx context.Context, e *Event) row {
 	r.DeliverAt, r.Delay = e.schedule()
 
 	traced := trace.SpanContextFromContext(ctx).IsValid()
-	if len(e.Headers) > 0 || traced {
+	if len(e.Headers) > 0 || traced || e.Tombstone {
 		r.Headers = make(map[string]string, len(e.Headers)+1)
 	}
+	// Of several spellings of content-type the last in byte order counts, as in SQL.
+	var spelling string
 	for name, value := range e.Headers {
-		if strings.EqualFold(name, wire.ContentType) {
-			r.ContentType = cmp.Or(r.ContentType, value)
-		} else {
+		if !strings.EqualFold(name, wire.ContentType) {
 			r.Headers[name] = value
+		} else if value != "" && name > spelling {
+			spelling, r.ContentType = name, cmp.Or(e.ContentType, value)
 		}
+	}
+	if e.Tombstone {
+		r.Headers[wire.Tombstone] = "true"
 	}
 	if traced && r.Headers[wire.TraceParent] == "" {
 		propagation.TraceContext{}.Inject(ctx, propagation.MapCarrier(r.Headers))
@@ -136,7 +166,8 @@ func (e *Event) schedule() (deliverAt, delay *string) {
 		deliverAt = new(e.DeliverAt.UTC().Truncate(time.Microsecond).Format(time.RFC3339Nano))
 	}
 	if e.Delay != 0 {
-		delay = new(fmt.Sprintf("%d.%06d seconds", e.Delay/time.Second, e.Delay%time.Second/time.Microsecond))
+		// PostgreSQL 14 reads no more than 68 years as seconds alone.
+		delay = new(fmt.Sprintf("%d hours %d.%06d seconds", e.Delay/time.Hour, e.Delay%time.Hour/time.Second, e.Delay%time.Second/time.Microsecond))
 	}
 	return deliverAt, delay
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
-// The SQL function schedule has the same limits.
+// The SQL function outbox_add has the same limits.
 const (
 	maxTopicBytes = 249
 	maxNameBytes  = 255
@@ -31,8 +31,11 @@ type Event struct {
 	// default is the event's own ULID.
 	BizID string
 
-	// Payload is any bytes, and arrives unchanged.
+	// Payload is any bytes, and arrives unchanged. Nil arrives as an empty value.
 	Payload []byte
+	// Tombstone sends no value at all, which deletes the key from a compacted
+	// Kafka topic. It needs a Key or a BizID, and no Payload.
+	Tombstone bool
 	// ContentType describes the payload, such as "application/json".
 	ContentType string
 	// Headers travel with the event. The names that pgonce writes are reserved.
@@ -69,6 +72,12 @@ func (e *Event) check(maxBytes int) error {
 	}
 	if e.Occurrence != "" && !e.scheduled() {
 		return errors.New("Event.Occurrence is set on an event that is not scheduled: set DeliverAt or Delay, or use another BizID")
+	}
+	if e.Tombstone && len(e.Payload) > 0 {
+		return errors.New("Event.Tombstone and Event.Payload are both set: a tombstone has no payload")
+	}
+	if e.Tombstone && e.Key == "" && e.BizID == "" {
+		return errors.New("Event.Key is empty: give the key that the tombstone deletes")
 	}
 	if err := checkText("Event.Key", e.Key, maxKeyBytes); err != nil {
 		return err
@@ -118,6 +127,8 @@ func checkHeader(name, value string) error {
 		return fmt.Errorf("Event.Headers: %q is reserved: choose another name", name)
 	case !storable(name) || !storable(value):
 		return fmt.Errorf("Event.Headers: %.80q holds a NUL or invalid UTF-8: encode binary data, for instance as base64", name)
+	case len(value) > maxNameBytes && strings.EqualFold(name, wire.ContentType):
+		return fmt.Errorf("Event.Headers: %s is %d bytes, over the limit of %d: shorten it", wire.ContentType, len(value), maxNameBytes)
 	}
 	return nil
 }

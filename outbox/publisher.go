@@ -20,6 +20,7 @@ const cqrsName = "name"
 // the topic. Its biz ID is "ce_bizid", else the message's UUID. Its key is
 // "ce_partitionkey", else the biz ID. The other metadata become headers, but for
 // the reserved ones. On the wire, the message's UUID is the event's own ULID.
+// A nil payload is an empty value: only [Event.Tombstone] makes a tombstone.
 func (o *Outbox) Publisher(tx pgx.Tx) message.Publisher { return publisher{o, onPgx(tx)} }
 
 // PublisherSQL is Publisher for database/sql.

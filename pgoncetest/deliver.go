@@ -131,9 +131,8 @@ func (h *Harness) run(inboxes []*inbox.Inbox, topics []string, next func(context
 
 // checkConsumer keeps failures in another schema from passing for success.
 func (h *Harness) checkConsumer(ctx context.Context, consumer string) error {
-	var known bool
-	err := h.pool.QueryRow(ctx, h.schema.SQL(`SELECT EXISTS (SELECT FROM {schema}.inbox_consumer WHERE consumer = $1)`), consumer).Scan(&known)
-	if err == nil && !known {
+	known, err := collect(ctx, h, `SELECT true FROM {schema}.inbox_consumer WHERE consumer = $1`, []any{consumer}, pgx.RowTo[bool])
+	if err == nil && len(known) == 0 {
 		return fmt.Errorf("inbox %s does not use schema %s: give it the harness's database and schema", consumer, h.schema)
 	}
 	return err
@@ -153,13 +152,13 @@ func (h *Harness) failures(ctx context.Context, consumer string, topics []string
 	if err != nil || delivered == nil {
 		return nil, err
 	}
-	rows, _ := h.pool.Query(ctx, h.schema.SQL(`
+	const query = `
 		SELECT type, biz_id, CASE WHEN parked_at IS NOT NULL THEN 'is parked: ' || reason
 			WHEN reason = '' THEN 'is held behind an earlier message of its key' ELSE 'is waiting for a retry: ' || reason END
 		FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND EXISTS (SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
 			WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence))
-		ORDER BY seq LIMIT 20`), consumer, topics, string(names))
-	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (failure, err error) {
+		ORDER BY seq LIMIT 20`
+	return collect(ctx, h, query, []any{consumer, topics, string(names)}, func(row pgx.CollectableRow) (failure, err error) {
 		var typ, bizID, state string
 		err = row.Scan(&typ, &bizID, &state)
 		return fmt.Errorf("message %q of type %q %s", bizID, typ, state), err

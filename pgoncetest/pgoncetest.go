@@ -17,6 +17,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/migrations"
 	"github.com/pgonce/pgonce/outbox"
@@ -96,23 +97,32 @@ const eventsSQL = `SELECT ` + wire.Columns + `, waiting_since FROM (
 		UNION ALL
 		SELECT seq, id, due_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
 			scheduled_at FROM {schema}.outbox_scheduled
-	) AS o ORDER BY waiting_since IS NOT NULL, position`
+	) AS o WHERE ` + wire.NotBlank + ` ORDER BY waiting_since IS NOT NULL, position`
+
+// collect returns a T for each row of a query, whatever the session's settings.
+func collect[T any](ctx context.Context, h *Harness, query string, args []any, scan pgx.RowToFunc[T]) (all []T, err error) {
+	err = session.Transact(ctx, h.pool, func(tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, h.schema.SQL(query), args...)
+		all, err = pgx.CollectRows(rows, scan)
+		return err
+	})
+	return all, err
+}
 
 func (h *Harness) events(ctx context.Context) ([]event, error) {
-	rows, _ := h.pool.Query(ctx, h.schema.SQL(eventsSQL))
-	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (e event, err error) {
+	return collect(ctx, h, eventsSQL, nil, func(row pgx.CollectableRow) (e event, err error) {
 		var w wire.Event
 		if err := row.Scan(append(w.Fields(), &e.waitingSince)...); err != nil {
 			return e, err
 		}
-		headers, err := w.Metadata()
+		m, err := w.Message()
 		if err != nil {
 			return e, err
 		}
-		headers[wire.WatermillID] = w.ID
+		m.Metadata[wire.WatermillID] = w.ID
 		e.Message = inbox.Message{
 			Identity: inbox.Identity{Source: w.Source, Type: w.Type, BizID: w.BizID, Occurrence: w.Occurrence},
-			ID:       w.ID, Topic: w.Topic, Key: w.Key, Time: w.Time.UTC(), Headers: headers, Payload: w.Payload, Attempt: 1,
+			ID:       w.ID, Topic: w.Topic, Key: w.Key, Time: w.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
 		}
 		return e, nil
 	})
@@ -147,7 +157,8 @@ func (e event) matches(want outbox.Event) bool {
 		}
 	}
 	dueAt := func(t time.Time) bool { return e.waitingSince != nil && e.Time.Sub(t).Abs() < time.Second }
-	return (want.DeliverAt.IsZero() || dueAt(want.DeliverAt)) &&
+	return (!want.Tombstone || e.Payload == nil) &&
+		(want.DeliverAt.IsZero() || dueAt(want.DeliverAt)) &&
 		(want.Delay == 0 || e.waitingSince != nil && dueAt(e.waitingSince.Add(want.Delay))) &&
 		(len(want.Payload) == 0 || reflect.DeepEqual(meaning(want.Payload), meaning(e.Payload)))
 }
@@ -166,7 +177,11 @@ func meaning(payload []byte) (value any) {
 func describe(e outbox.Event) string {
 	var parts []string
 	for field, value := range reflect.ValueOf(e).Fields() {
-		if !value.IsZero() {
+		switch {
+		case value.IsZero():
+		case value.Kind() == reflect.Bool:
+			parts = append(parts, field.Name)
+		default:
 			parts = append(parts, fmt.Sprintf("%s: %.200q", field.Name, value.Interface()))
 		}
 	}
@@ -180,7 +195,9 @@ func list(events []event) string {
 		text, events = text+fmt.Sprintf("; the last %d", shown), events[len(events)-shown:]
 	}
 	for _, e := range events {
-		text += "\n\t" + describe(outbox.Event{Topic: e.Topic, Type: e.Type, Key: e.Key, BizID: e.BizID, Occurrence: e.Occurrence, Payload: e.Payload})
+		text += "\n\t" + describe(outbox.Event{
+			Topic: e.Topic, Type: e.Type, Key: e.Key, BizID: e.BizID, Occurrence: e.Occurrence, Payload: e.Payload, Tombstone: e.Payload == nil,
+		})
 	}
 	return text
 }

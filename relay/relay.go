@@ -72,7 +72,8 @@ type Relay struct {
 //
 // A publisher that is no [BatchPublisher] gets one event per call and one call
 // per key at a time, many keys at once. It must return only once the broker has
-// stored the event, and keep the order of the "ce_partitionkey" metadata.
+// stored the event, and keep the order of the "ce_partitionkey" metadata. A
+// message's Payload is nil for a tombstone, and for nothing else.
 // Closing the pool and the publisher is left to the caller.
 func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, error) {
 	if pool == nil || publisher == nil {

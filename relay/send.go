@@ -97,12 +97,12 @@ func (l *lane) attempt(ctx context.Context, events []*event) ([]*message.Message
 	messages := make([]*message.Message, 0, len(events))
 	var unreadable []error
 	for _, e := range events {
-		metadata, err := e.Metadata()
+		m, err := e.Message()
 		if err != nil {
 			unreadable = []error{fmt.Errorf("%w: %w", ErrRejected, err)}
 			break
 		}
-		messages = append(messages, &message.Message{UUID: e.ID, Metadata: metadata, Payload: e.Payload})
+		messages = append(messages, m)
 	}
 
 	var errs []error

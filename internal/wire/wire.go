@@ -69,12 +69,28 @@ func (e *Event) Fields() []any {
 // Size is what the event counts against a byte budget.
 func (e *Event) Size() int { return len(e.Payload) + len(e.Headers) }
 
-// Metadata returns the event's headers. pgonce's own overrule the user's.
+// Metadata returns the headers of the event's Message.
 func (e *Event) Metadata() (message.Metadata, error) {
-	m := make(message.Metadata, 8)
+	m, err := e.Message()
+	if err != nil {
+		return nil, err
+	}
+	return m.Metadata, nil
+}
+
+// Message returns the event as it is published. Its Payload is nil for a
+// tombstone, and for nothing else. pgonce's own headers overrule the user's.
+func (e *Event) Message() (*message.Message, error) {
+	m, payload := make(message.Metadata, 8), e.Payload
+	if payload == nil {
+		payload = []byte{}
+	}
 	if len(e.Headers) > 0 {
 		if err := json.Unmarshal(e.Headers, &m); err != nil || m == nil {
 			return nil, fmt.Errorf("the headers of event %s are not a JSON object of strings", e.ID)
+		}
+		if m[Tombstone] != "" && len(payload) == 0 {
+			payload = nil
 		}
 		maps.DeleteFunc(m, func(name, _ string) bool { return Reserved(name) })
 	}
@@ -93,7 +109,7 @@ func (e *Event) Metadata() (message.Metadata, error) {
 	if e.ContentType != "" {
 		m[ContentType] = e.ContentType
 	}
-	return m, nil
+	return &message.Message{UUID: e.ID, Metadata: m, Payload: payload}, nil
 }
 
 // KeyOf returns the key that orders and partitions a message: its own, else
@@ -108,7 +124,7 @@ func KeyOf(m *message.Message) string {
 // Reserved reports whether only pgonce may write a header, in any letter case.
 func Reserved(name string) bool {
 	switch strings.ToLower(name) {
-	case SpecVersion, ID, Source, Type, Time, BizID, Occurrence, Key, WatermillID:
+	case SpecVersion, ID, Source, Type, Time, BizID, Occurrence, Key, WatermillID, Tombstone:
 		return true
 	}
 	return false
