@@ -158,7 +158,8 @@ func (l *lane) nextPage(ctx context.Context) (positions []int64, last bool, err 
 	var seq, position int64
 	var free bool
 	var size, bytes, rows int
-	err = l.db.read(ctx, statementTimeout, func(b *pgx.Batch) {
+	// An operator's retry or discard frees events, and counts once a failover cannot undo it.
+	err = l.db.readDurable(ctx, func(b *pgx.Batch) {
 		scanEach(b.Queue(l.db.sql.asidePage, l.topic, l.pass.after, batchEvents), []any{&seq, &position, &free, &size}, func() {
 			if bytes >= batchBytes {
 				return
@@ -203,7 +204,7 @@ func (l *lane) loadEvents(ctx context.Context, positions []int64) (events []*eve
 func (l *lane) loadKeysBehind(ctx context.Context) error {
 	l.behind, l.allBehind = map[string]bool{}, false
 	var key string
-	return l.db.read(ctx, statementTimeout, func(b *pgx.Batch) {
+	return l.db.readDurable(ctx, func(b *pgx.Batch) {
 		scanEach(b.Queue(l.db.sql.asideKeys, l.topic, maxKeysBehind+1), []any{&key}, func() { l.markBehind(key) })
 	})
 }

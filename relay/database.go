@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Deadlines turn a silent connection into an error.
@@ -57,10 +58,13 @@ func (d database) transact(ctx context.Context, timeout time.Duration, begin str
 	defer cancel()
 	var batch pgx.Batch
 	batch.Queue(begin)
+	batch.Queue(session.Pin)
 	batch.Queue(pinPlans)
 	queue(&batch)
 	batch.Queue(`COMMIT`)
-	return d.name.Explain(d.pool.SendBatch(ctx, &batch).Close())
+	err := d.pool.SendBatch(ctx, &batch).Close()
+	session.LeaveIfReadOnly(d.pool, err)
+	return d.name.Explain(err)
 }
 
 // scanRow has a query's only row scanned into targets.

@@ -48,6 +48,7 @@ type reader struct {
 
 // page is the answer to one query.
 type page struct {
+	server server
 	snap   snapshot
 	events []*event
 	full   bool
@@ -113,6 +114,11 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 	if len(r.cursor.gaps) > maxGaps && r.cursor.quiet >= maxGaps {
 		return false, false, errTooManyGaps
 	}
+	if len(p.events) > 0 {
+		if err := r.db.awaitStandby(ctx, p.server); err != nil {
+			return false, false, err
+		}
+	}
 	r.markID, moved.mark = moved.markID, r.cursor.mark
 	if r.foundNothing = (time.Time{}); len(p.events) == 0 {
 		r.foundNothing = time.Now()
@@ -167,7 +173,8 @@ func (r *reader) fetch(ctx context.Context, q query) (page, error) {
 		})
 		return err
 	}
-	err := r.db.read(ctx, statementTimeout, func(b *pgx.Batch) {
+	var err error
+	p.server, err = r.db.readPrimary(ctx, func(b *pgx.Batch) {
 		b.Queue(keepPlans)
 		scanRow(b.Queue(r.db.sql.readHead, r.cursor.mark, r.markID), &p.snap.xmin, &p.snap.xmax, &p.snap.running, &markHolds)
 		if gaps := r.cursor.gaps[q.from:q.to]; len(gaps) > 0 {

@@ -2,10 +2,12 @@ package relay
 
 import (
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
 type statements struct {
+	describeServer, awaitStandby                                      string
 	acquire, loadGaps, checkpoint, release                            string
 	lastPosition, freshID, readHead, readGaps, readTail, countSkipped string
 	asideTopics, asideKeys, countParked, asidePage, asideEvents       string
@@ -19,6 +21,8 @@ const eventSize = `(octet_length(o.payload) + coalesce(octet_length(o.headers::t
 // inTerm is a CTE with a row while the relay's term lasts. Its lock makes the
 // next term wait for this transaction, but not a checkpoint: the term is a key.
 const inTerm = `in_term AS (SELECT FROM {schema}.outbox_cursor WHERE holder = $1 AND term = $2 FOR KEY SHARE)`
+
+const serverStarted = `extract(epoch FROM pg_postmaster_start_time())::text`
 
 const lastPosition = `SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position`
 
@@ -41,6 +45,14 @@ func withinBytes(rows string) string {
 
 func newStatements(name schema.Name) *statements {
 	return &statements{
+		describeServer: `
+			SELECT ` + serverStarted + `, current_setting('synchronous_standby_names') <> '',
+				pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean`,
+
+		awaitStandby: name.SQL(`
+			BEGIN ISOLATION LEVEL READ COMMITTED;
+			SELECT ` + serverStarted + `, {schema}.await_standby(), ` + session.Durable + `; ` + session.CommitSQL),
+
 		// No lease is granted for ten minutes: one that long was written by a
 		// server whose clock was ahead.
 		acquire: name.SQL(`
