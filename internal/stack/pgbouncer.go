@@ -22,6 +22,7 @@ auth_file = users.txt
 pool_mode = transaction
 max_client_conn = 400
 default_pool_size = 10
+server_login_retry = 1
 log_connections = 0
 log_disconnections = 0
 `

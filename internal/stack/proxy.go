@@ -23,15 +23,15 @@ const (
 // request. Down, Blackhole and SwallowReplies each replace the one before, and
 // last until Restore. Its methods are safe for concurrent use.
 type Proxy struct {
-	target   string
 	listener net.Listener
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 
-	mu    sync.Mutex
-	mode  proxyMode
-	links map[*link]struct{}
-	traps []trap
+	mu     sync.Mutex
+	target string
+	mode   proxyMode
+	links  map[*link]struct{}
+	traps  []trap
 }
 
 // link is one client's connection. Proxy.mu guards its flags.
@@ -74,6 +74,13 @@ func StartProxy(target string) (*Proxy, error) {
 
 // Addr returns the host:port that clients connect to.
 func (p *Proxy) Addr() string { return p.listener.Addr().String() }
+
+// Retarget sends new connections to another server. Current ones are not affected.
+func (p *Proxy) Retarget(target string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.target = target
+}
 
 // Down cuts every connection, and resets new ones as soon as they arrive.
 func (p *Proxy) Down() {
@@ -178,13 +185,16 @@ func (p *Proxy) serve(ctx context.Context, client net.Conn) {
 
 // connect returns nil if the client is to be refused.
 func (p *Proxy) connect(ctx context.Context, client net.Conn) *link {
-	server, err := new(net.Dialer).DialContext(ctx, "tcp", p.target)
+	p.mu.Lock()
+	target := p.target
+	p.mu.Unlock()
+	server, err := new(net.Dialer).DialContext(ctx, "tcp", target)
 	if err != nil {
 		return nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.mode == down || ctx.Err() != nil {
+	if p.mode == down || p.target != target || ctx.Err() != nil {
 		_ = server.Close()
 		return nil
 	}

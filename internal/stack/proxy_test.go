@@ -99,6 +99,16 @@ func TestProxyForwardsAgainOnceRestored(t *testing.T) {
 	requireCut(t, server)
 }
 
+func TestProxyRetargetsOnlyNewConnections(t *testing.T) {
+	t.Parallel()
+	p, other := newProxied(t), newProxied(t)
+	client, server := p.connect()
+	p.Retarget(other.listener.Addr().String())
+	p.listener = other.listener
+	p.connect()
+	requireDelivered(t, client, server, "still the first server")
+}
+
 func TestProxyBlackholeHidesBytesAndCloses(t *testing.T) {
 	t.Parallel()
 	p := newProxied(t)

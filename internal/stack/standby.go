@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/url"
 	"os"
@@ -124,6 +125,16 @@ func (s *Standby) Promote(ctx context.Context) error {
 	return s.await(ctx, "SELECT NOT pg_is_in_recovery()")
 }
 
+// StartAlone starts a stopped standby as a primary with the data that it has,
+// like a server restored from a snapshot of its disk. Unlike Promote it begins
+// no new timeline, so nothing in the WAL says that the server went back.
+func (s *Standby) StartAlone(ctx context.Context) error {
+	if err := os.Remove(filepath.Join(s.dataDir(), "standby.signal")); err != nil {
+		return err
+	}
+	return s.Start(ctx)
+}
+
 // FailoverURL turns a URL of the primary into one that names the primary and
 // then the standby, and connects to the first of them that takes writes.
 func (s *Standby) FailoverURL(primaryURL string) string {
@@ -179,24 +190,39 @@ func (p *Postgres) backUp(ctx context.Context, to string) error {
 }
 
 func (p *Postgres) copyData(to string) error {
-	data := os.DirFS(p.dataDir())
-	return fs.WalkDir(data, ".", func(path string, entry fs.DirEntry, err error) error {
-		var content []byte
-		if err == nil && !entry.IsDir() && belongsInBackup(path) {
-			content, err = fs.ReadFile(data, path)
+	return fs.WalkDir(os.DirFS(p.dataDir()), ".", func(path string, entry fs.DirEntry, err error) error {
+		target := filepath.Join(to, path)
+		switch {
+		case err != nil:
+		case !belongsInBackup(path):
+			return nil
+		case entry.IsDir():
+			err = os.Mkdir(target, 0o700)
+		default:
+			err = copyFile(filepath.Join(p.dataDir(), path), target)
 		}
-		switch target := filepath.Join(to, path); {
-		case errors.Is(err, fs.ErrNotExist):
+		if errors.Is(err, fs.ErrNotExist) {
 			// The server removed it meanwhile, and the WAL says so.
 			return nil
-		case err != nil || !belongsInBackup(path):
+		} else if err != nil {
 			return err
-		case entry.IsDir():
-			return errors.Join(os.Mkdir(target, 0o700), giveTo(p.command.user, target))
-		default:
-			return writeFileFor(p.command.user, target, string(content))
 		}
+		return giveTo(p.command.user, target)
 	})
+}
+
+func copyFile(from, to string) error {
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	target, err := os.Create(to)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(target, source)
+	return errors.Join(err, target.Close())
 }
 
 func belongsInBackup(path string) bool {

@@ -44,5 +44,10 @@ func TestStandbyTakesOverWithWhatReachedIt(t *testing.T) {
 	require.Equal(t, "d", query(t, url, "INSERT INTO letters VALUES ('d') RETURNING letter"))
 	require.Equal(t, "a b d", query(t, url, letters))
 
-	require.Equal(t, "a b d", query(t, testenv.Standby(t, standby.Postgres).URL(), letters), "a promoted standby can have one of its own")
+	backup := testenv.Standby(t, standby.Postgres)
+	require.NoError(t, backup.Stop())
+	require.Equal(t, "e", query(t, url, "INSERT INTO letters VALUES ('e') RETURNING letter"))
+	require.NoError(t, backup.StartAlone(ctx))
+	require.Equal(t, "f", query(t, backup.URL(), "INSERT INTO letters VALUES ('f') RETURNING letter"))
+	require.Equal(t, "a b d f", query(t, backup.URL(), letters))
 }
