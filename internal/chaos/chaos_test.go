@@ -19,31 +19,51 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func TestEveryRoundHasEveryFaultAndTheMessagesAddUp(t *testing.T) {
+func namesIn(r round) (names []string) {
+	for _, s := range slices.Concat(r.tracks...) {
+		names = append(names, s.name)
+	}
+	return names
+}
+
+func TestEveryFaultIsScheduledAndTheMessagesAddUp(t *testing.T) {
 	t.Parallel()
-	var want []string
-	for _, f := range slices.Concat(tracks()...) {
-		want = append(want, f.name)
-	}
 	for _, messages := range []int64{minMessages, 200_001, 1_000_000, 99_999_999} {
-		rounds := plan(1, messages)
-		var scripted int64
-		for _, round := range rounds {
-			var got []string
-			for _, s := range slices.Concat(round.tracks...) {
-				got = append(got, s.name)
-				scripted += int64(s.commits) * scriptedEntries
+		opts := options{seed: 1, messages: messages}
+		rounds := opts.plan()
+		require.ElementsMatch(t, opts.faultNames(), append(namesIn(rounds[0]), namesIn(rounds[1])...))
+		var scripted, allowance int64
+		for i, round := range rounds {
+			if i%3 == 1 {
+				require.Equal(t, []string{"unclean election truncated the log"}, namesIn(round))
+			} else {
+				require.ElementsMatch(t, namesIn(rounds[0]), namesIn(round))
 			}
-			require.ElementsMatch(t, want, got)
+			for _, s := range slices.Concat(round.tracks...) {
+				scripted += int64(s.commits) * scriptedEntries
+				require.Less(t, sizeLimit(s.round+1), 1_000_000, "the outbox would refuse the oversized event")
+			}
+			require.Greater(t, round.allowance, allowance)
+			allowance = round.allowance
 		}
-		require.Equal(t, messages, rounds[len(rounds)-1].allowance+scripted)
-		require.Less(t, sizeLimit(len(rounds)), 1_000_000, "the outbox would refuse the oversized event")
+		require.Equal(t, messages, allowance+scripted)
 	}
+}
+
+func TestOnlyChosenFaultsAreScheduledAndRequired(t *testing.T) {
+	t.Parallel()
+	opts := options{messages: minMessages, faults: "Standby away|long.*committed", rounds: 1}
+	want := []string{"producer's standby away in mid-commit", "consumer's standby away in mid-commit", "long transaction committed"}
+	rounds := opts.plan()
+	require.Len(t, rounds, 1)
+	require.ElementsMatch(t, want, namesIn(rounds[0]))
+	require.EqualValues(t, minMessages-2*scriptedEntries, rounds[0].allowance)
+	require.ElementsMatch(t, append(want, workload.Rollback, workload.SavepointRollback), report{options: opts}.requiredFaults())
 }
 
 func TestSeedDecidesTheSchedule(t *testing.T) {
 	t.Parallel()
-	schedule := func(seed uint64) string { return fmt.Sprint(plan(seed, 1_000_000)) }
+	schedule := func(seed uint64) string { return fmt.Sprint((&options{seed: seed, messages: 1_000_000}).plan()) }
 	first, again := schedule(7), schedule(7)
 	require.Equal(t, first, again)
 	require.NotEqual(t, first, schedule(8))
@@ -58,7 +78,7 @@ func TestRunFailsOnADefectAndOnWhatItLeftUntested(t *testing.T) {
 			counts:  map[string]int64{workload.Duplicate: 1},
 			work:    map[workload.Mode]workload.Work{workload.Single: {Effects: 1}, workload.Shared: {Effects: 9}, workload.Batch: {Effects: 90}},
 		}
-		for _, name := range faultNames() {
+		for _, name := range r.requiredFaults() {
 			r.counts[name] = 1
 		}
 		return r
@@ -72,6 +92,8 @@ func TestRunFailsOnADefectAndOnWhatItLeftUntested(t *testing.T) {
 		"99 messages were committed":    func(r *report) { r.Committed = 99 },
 		"absorbed no duplicate":         func(r *report) { delete(r.counts, workload.Duplicate) },
 		"never happened: broker killed": func(r *report) { delete(r.counts, "broker killed") },
+		"never happened: unclean":       func(r *report) { delete(r.counts, "unclean election truncated the log") },
+		"5 messages were acknowledged":  func(r *report) { r.counts[acknowledgedEarly] = 5 },
 		"applied in mode shared":        func(r *report) { delete(r.work, workload.Shared) },
 	} {
 		r := good()
@@ -109,9 +131,12 @@ func TestMemberThatEndsByItselfFailsTheRun(t *testing.T) {
 func TestBadFlagsAreRefusedBeforeAnythingStarts(t *testing.T) {
 	t.Parallel()
 	for args, want := range map[string]string{
-		"--messages 5":  "give at least 10000",
-		"--mode bulk":   "give single, shared, batch or mixed",
-		"--patience 1s": "give at least 30s",
+		"--messages 5":   "give at least 10000",
+		"--mode bulk":    "give single, shared, batch or mixed",
+		"--patience 1s":  "give at least 30s",
+		"--rounds 26":    "give 1 to 25",
+		"--faults (":     "not a regular expression",
+		"--faults flood": "matches none of these:\n  active relay killed",
 	} {
 		command := newCommand()
 		command.SetArgs(strings.Fields(args))

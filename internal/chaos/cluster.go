@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/IBM/sarama"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/pgonce/pgonce/internal/chaos/workload"
 	"github.com/pgonce/pgonce/internal/stack"
@@ -26,7 +29,7 @@ func sizeLimit(round int) int { return (128 + 32*round) << 10 }
 // cluster is Apache Kafka with a proxy before each broker.
 type cluster struct {
 	*stack.Kafka
-	proxies []*stack.Proxy
+	proxies proxies
 }
 
 func (c *cluster) start(ctx context.Context) (err error) {
@@ -50,9 +53,7 @@ func (c *cluster) start(ctx context.Context) (err error) {
 }
 
 func (c *cluster) close() (err error) {
-	for _, proxy := range c.proxies {
-		err = errors.Join(err, proxy.Close())
-	}
+	err = c.proxies.close()
 	if c.Kafka != nil {
 		err = errors.Join(err, c.Close())
 	}
@@ -76,10 +77,11 @@ func (c *cluster) ask(fn func(sarama.Client, sarama.ClusterAdmin) error) error {
 	return fn(client, admin)
 }
 
-func (c *cluster) setSizeLimit(bytes int) error {
+// configure changes a setting of the topic.
+func (c *cluster) configure(setting string, value int) error {
 	return c.ask(func(_ sarama.Client, admin sarama.ClusterAdmin) error {
 		return admin.IncrementalAlterConfig(sarama.TopicResource, workload.Topic, map[string]sarama.IncrementalAlterConfigsEntry{
-			sizeSetting: {Operation: sarama.IncrementalAlterConfigsOperationSet, Value: new(strconv.Itoa(bytes))},
+			setting: {Operation: sarama.IncrementalAlterConfigsOperationSet, Value: new(strconv.Itoa(value))},
 		}, false)
 	})
 }
@@ -100,28 +102,88 @@ func (c *cluster) whole() error {
 	})
 }
 
-// offsets counts the topic's records, and by partition those that the consumers have not acknowledged.
-func (c *cluster) offsets() (records int64, unread map[int32]int64, err error) {
-	unread = map[int32]int64{}
-	err = c.ask(func(client sarama.Client, admin sarama.ClusterAdmin) error {
+// places has an offset for each partition.
+type places [partitions]int64
+
+// ends returns where each partition's next record will go.
+func (c *cluster) ends() (ends places, err error) {
+	err = c.ask(func(client sarama.Client, _ sarama.ClusterAdmin) error {
+		for partition := range int32(partitions) {
+			if ends[partition], err = client.GetOffset(workload.Topic, partition, sarama.OffsetNewest); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	return ends, err
+}
+
+// acknowledged returns the offsets that the consumers have committed.
+func (c *cluster) acknowledged() (offsets places, err error) {
+	err = c.ask(func(_ sarama.Client, admin sarama.ClusterAdmin) error {
 		group, err := admin.ListConsumerGroupOffsets(workload.Consumer, nil)
 		if err != nil {
 			return err
 		}
 		for partition := range int32(partitions) {
-			end, err := client.GetOffset(workload.Topic, partition, sarama.OffsetNewest)
-			if err != nil {
-				return err
-			}
-			records += end
 			if block := group.GetBlock(workload.Topic, partition); block != nil {
-				end -= max(block.Offset, 0)
-			}
-			if end > 0 {
-				unread[partition] = end
+				offsets[partition] = max(block.Offset, 0)
 			}
 		}
 		return nil
 	})
+	return offsets, err
+}
+
+// offsets counts the topic's records, and by partition those that the consumers have not acknowledged.
+func (c *cluster) offsets() (records int64, unread map[int]int64, err error) {
+	acknowledged, err := c.acknowledged()
+	if err != nil {
+		return 0, nil, err
+	}
+	ends, err := c.ends()
+	unread = map[int]int64{}
+	for partition, end := range ends {
+		records += end
+		if end > acknowledged[partition] {
+			unread[partition] = end - acknowledged[partition]
+		}
+	}
 	return records, unread, err
+}
+
+// events returns the biz IDs of the records from one set of offsets up to another, each once.
+func (c *cluster) events(ctx context.Context, from, to places) ([]string, error) {
+	events, unfinished := map[string]bool{}, map[int32]kgo.Offset{}
+	for partition := range int32(partitions) {
+		if from[partition] < to[partition] {
+			unfinished[partition] = kgo.NewOffset().At(from[partition])
+		}
+	}
+	if len(unfinished) == 0 {
+		return nil, nil
+	}
+	client, err := kgo.NewClient(kgo.SeedBrokers(c.DirectBrokers()...), kgo.FetchMaxWait(100*time.Millisecond), kgo.MetadataMinAge(pollPause),
+		kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{workload.Topic: maps.Clone(unfinished)}))
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	for len(unfinished) > 0 {
+		fetches := client.PollFetches(ctx)
+		if err := fetches.Err(); err != nil {
+			return nil, fmt.Errorf("read the topic: %w", err)
+		}
+		for record := range fetches.RecordsAll() {
+			if record.Offset+1 >= to[record.Partition] {
+				delete(unfinished, record.Partition)
+			}
+			for _, header := range record.Headers {
+				if header.Key == "ce_bizid" && record.Offset < to[record.Partition] {
+					events[string(header.Value)] = true
+				}
+			}
+		}
+	}
+	return slices.Collect(maps.Keys(events)), nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/chaos/workload"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/stack"
 )
 
 // onActiveRelay waits until a relay holds the lease, and passes it to harm.
@@ -47,19 +48,19 @@ func (r *run) freezeRelay(ctx context.Context, s step) error {
 
 func (r *run) dropRelayReplies(ctx context.Context, s step) error {
 	return r.onActiveRelay(ctx, func(m *member) error {
-		m.database.SwallowReplies()
-		defer m.database.Restore()
+		m.database.each((*stack.Proxy).SwallowReplies)
+		defer m.database.each((*stack.Proxy).Restore)
 		return sleep(ctx, s.length)
 	})
 }
 
 // Stranded connections stay silent for good: only their client's own timeouts free it.
 func (r *run) strandRelay(ctx context.Context, _ step) error {
-	return r.onActiveRelay(ctx, func(m *member) error { m.database.Strand(); return nil })
+	return r.onActiveRelay(ctx, func(m *member) error { m.database.each((*stack.Proxy).Strand); return nil })
 }
 
 func (r *run) strandConsumer(_ context.Context, s step) error {
-	r.pick(s, r.consumers).database.Strand()
+	r.pick(s, r.consumers).database.each((*stack.Proxy).Strand)
 	return nil
 }
 
@@ -100,15 +101,20 @@ func (r *run) dropProducerCommitReply(ctx context.Context, s step) error {
 
 // dropCommitReply waits for the member's next commit, and cuts it off from the outcome.
 func (r *run) dropCommitReply(ctx context.Context, m *member) error {
-	defer m.database.Restore()
-	dropped := m.database.DropReplyTo([]byte("commit\x00"))
+	defer m.database.each((*stack.Proxy).Restore)
+	var traps []<-chan struct{}
+	for _, proxy := range m.database {
+		traps = append(traps, proxy.DropReplyTo([]byte("commit\x00")))
+	}
 	return r.until(ctx, m.name+" commits", func(context.Context) error {
-		select {
-		case <-dropped:
-			return nil
-		default:
-			return errors.New("it has not")
+		for _, dropped := range traps {
+			select {
+			case <-dropped:
+				return nil
+			default:
+			}
 		}
+		return errors.New("it has not")
 	})
 }
 
@@ -124,23 +130,9 @@ func (r *run) killBroker(ctx context.Context, s step) error {
 
 // dropAcknowledgements lets the brokers store records and offsets, and tells nobody.
 func (r *run) dropAcknowledgements(ctx context.Context, s step) error {
-	for _, proxy := range r.kafka.proxies {
-		proxy.SwallowReplies()
-		defer proxy.Restore()
-	}
+	r.kafka.proxies.each((*stack.Proxy).SwallowReplies)
+	defer r.kafka.proxies.each((*stack.Proxy).Restore)
 	return sleep(ctx, s.length)
-}
-
-func (r *run) crashPostgres(ctx context.Context, s step) error {
-	if err := r.postgres.Crash(); err != nil {
-		return err
-	}
-	// The server comes back even if the run has failed meanwhile, for the checker.
-	pace.Sleep(ctx, s.length)
-	err := r.postgres.Start(context.WithoutCancel(ctx))
-	r.db.Producer.Reset()
-	r.db.Consumer.Reset()
-	return err
 }
 
 func (r *run) commitLate(ctx context.Context, s step) error { return r.endLate(ctx, s, false) }

@@ -19,13 +19,29 @@ const stopTimeout = 20 * time.Second
 type member struct {
 	name    string
 	command stack.Command
-	// database is a proxy that only this member uses.
-	database *stack.Proxy
+	// database has a proxy for each host in the member's URL, which only it uses.
+	database proxies
 	// fail is called if the process ends unasked.
 	fail func(error)
 
 	mu      sync.Mutex
 	process *stack.Process // nil while the member is meant to be down
+}
+
+// proxies are failed together.
+type proxies []*stack.Proxy
+
+func (ps proxies) each(do func(*stack.Proxy)) {
+	for _, p := range ps {
+		do(p)
+	}
+}
+
+func (ps proxies) close() (err error) {
+	for _, p := range ps {
+		err = errors.Join(err, p.Close())
+	}
+	return err
 }
 
 func (m *member) start() error {

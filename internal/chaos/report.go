@@ -22,8 +22,10 @@ type report struct {
 	counts map[string]int64
 	// records is how many the topic holds, repeats included.
 	records int64
-	work    map[workload.Mode]workload.Work
-	elapsed time.Duration
+	// repaired is how many a truncated log lost and reconcile sent again.
+	repaired int64
+	work     map[workload.Mode]workload.Work
+	elapsed  time.Duration
 }
 
 // conclude checks and reports, also after a failure, and returns the verdict.
@@ -37,9 +39,9 @@ func (r *run) conclude(ctx context.Context, failure error, journal io.Writer) er
 			m.dump()
 		}
 	}
-	rep := report{options: r.options, work: map[workload.Mode]workload.Work{}}
+	rep := report{options: r.options, repaired: int64(len(r.repaired)), work: map[workload.Mode]workload.Work{}}
 	var err error
-	if rep.Result, err = check.Compare(ctx, r.db.Producer, r.db.Consumer); err != nil {
+	if rep.Result, err = check.Compare(ctx, r.db.Producer, r.db.Consumer, r.repaired); err != nil {
 		return errors.Join(failure, err)
 	}
 	if rep.counts, err = r.tally.Sums(); err != nil {
@@ -65,13 +67,14 @@ func (r *run) conclude(ctx context.Context, failure error, journal io.Writer) er
 
 func (r report) modes() []workload.Mode { return slices.Compact(r.consumerModes()) }
 
-// faultNames lists the scheduled faults, then those that the producers count.
-func faultNames() []string {
-	var names []string
-	for _, f := range slices.Concat(tracks()...) {
-		names = append(names, f.name)
+// requiredFaults lists the scheduled faults, then those that the producers count.
+func (r report) requiredFaults() []string {
+	names := append(r.faultNames(), workload.Rollback, workload.SavepointRollback)
+	if r.faults == "" {
+		// It follows from scheduled faults, which may not be among the chosen ones.
+		names = append(names, workload.UnknownCommit)
 	}
-	return append(names, workload.Rollback, workload.SavepointRollback, workload.UnknownCommit)
+	return names
 }
 
 // verdict fails a run with a defect, and one that did not test what it claims to.
@@ -83,8 +86,9 @@ func (r report) verdict() (err error) {
 	}
 	demand(r.Defects() == 0, "the checker found %d defects", r.Defects())
 	demand(r.Committed == r.messages, "%d messages were committed, not %d", r.Committed, r.messages)
-	demand(r.counts[workload.Duplicate] > 0, "the inbox absorbed no duplicate")
-	for _, name := range faultNames() {
+	demand(r.counts[acknowledgedEarly] == 0, "%d messages were acknowledged that the synchronous standby lacked", r.counts[acknowledgedEarly])
+	demand(r.counts[workload.Duplicate] > 0 || r.faults != "", "the inbox absorbed no duplicate")
+	for _, name := range r.requiredFaults() {
 		demand(r.counts[name] > 0, "a fault never happened: %s", name)
 	}
 	for _, mode := range r.modes() {
@@ -105,13 +109,15 @@ func (r report) print(out io.Writer) {
 	}
 
 	heading("Faults injected")
-	for _, name := range faultNames() {
+	for _, name := range r.requiredFaults() {
 		line(name, r.counts[name], "")
 	}
 	heading("Messages")
 	line("committed", r.Committed, "")
 	line("records in Kafka", r.records, "")
 	line("duplicates absorbed", r.counts[workload.Duplicate], "")
+	line("lost by a database, and applied again", r.counts[healed], "")
+	line("lost by the log, and repaired", r.repaired, "")
 	line("applied", r.Applied, "")
 	for _, mode := range r.modes() {
 		line("  in mode "+string(mode), r.work[mode].Effects, fmt.Sprintf("  in %d transactions", r.work[mode].Transactions))
@@ -121,5 +127,6 @@ func (r report) print(out io.Writer) {
 	defect("applied twice", r.AppliedTwice)
 	defect("out of order", r.OutOfOrder)
 	defect("never committed", r.NeverCommitted)
+	line(acknowledgedEarly, r.counts[acknowledgedEarly], "")
 	heading(fmt.Sprintf("Seed %d, mode %s, %s elapsed", r.seed, r.mode, r.elapsed.Round(time.Second)))
 }

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/chaos/check"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -38,6 +39,11 @@ type run struct {
 	committed, applied atomic.Int64
 	// due is how many messages belong to rounds whose faults are over.
 	due atomic.Int64
+
+	// truncation is set by an unclean election, until its round ends with a repair.
+	truncation *truncation
+	// repaired has the events that repairs have sent again.
+	repaired map[check.Operation]bool
 }
 
 func runChaos(parent context.Context, opts options, out io.Writer) (err error) {
@@ -49,8 +55,7 @@ func runChaos(parent context.Context, opts options, out io.Writer) (err error) {
 		if err == nil {
 			err = os.RemoveAll(logs)
 		} else {
-			err = fmt.Errorf("%w\nThe logs are in %s. The same schedule: make chaos ARGS='--messages %d --mode %s --seed %d'",
-				err, logs, opts.messages, opts.mode, opts.seed)
+			err = fmt.Errorf("%w\nThe logs are in %s. The same schedule: make chaos ARGS='%s'", err, logs, opts.args())
 		}
 	}()
 	journal, err := os.Create(filepath.Join(logs, "run.log"))
@@ -62,10 +67,10 @@ func runChaos(parent context.Context, opts options, out io.Writer) (err error) {
 	ctx, fail := context.WithCancelCause(parent)
 	defer fail(nil)
 	r := &run{
-		world: world{logs: logs}, options: opts, began: time.Now(), fail: fail,
+		world: world{logs: logs}, options: opts, began: time.Now(), fail: fail, repaired: map[check.Operation]bool{},
 		out: io.MultiWriter(out, journal), journal: log.New(journal, "", log.Ltime|log.Lmicroseconds),
 	}
-	r.say("%d messages, mode %s, seed %d: starting PostgreSQL and %d Kafka brokers", opts.messages, opts.mode, opts.seed, brokerCount)
+	r.say("%d messages, mode %s, seed %d: starting two PostgreSQL servers with standbys, and %d Kafka brokers", opts.messages, opts.mode, opts.seed, brokerCount)
 	defer func() { err = errors.Join(err, r.close()) }()
 	if err := r.build(ctx, opts, fail); err != nil {
 		return err
@@ -102,7 +107,7 @@ func (r *run) play(ctx context.Context) error {
 	if err := r.until(ctx, "every replica is in sync", func(context.Context) error { return r.kafka.whole() }); err != nil {
 		return err
 	}
-	rounds := plan(r.seed, r.messages)
+	rounds := r.plan()
 	var previous round
 	for i, round := range rounds {
 		r.say("round %d of %d", i+1, len(rounds))
@@ -134,6 +139,9 @@ func (r *run) playRound(ctx context.Context, previous, round round) error {
 	feeder.Wait()
 	r.due.Store(round.messages)
 
+	if r.truncation != nil {
+		return r.repair(ctx, round)
+	}
 	// Waiting for slow consumers keeps the faults spread over all of the messages.
 	return r.until(ctx, "the round's messages are committed, and half of them applied", func(ctx context.Context) error {
 		if err := r.db.Allow(ctx, round.allowance); err != nil {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -15,6 +16,10 @@ const (
 	minRounds = 2
 	// maxRounds keeps the oversized events, which grow each round, within the outbox's limit.
 	maxRounds = 25
+	// An ordinary round has this many times the messages of a lone fault's round.
+	ordinaryShare = 4
+	// shortPause is the longest pause before a fault where only some were chosen.
+	shortPause = 3 * time.Second
 	// scriptedEntries is the size of a transaction that a fault commits.
 	scriptedEntries = 4
 )
@@ -30,8 +35,8 @@ type fault struct {
 	commits int
 }
 
-// tracks lists every fault. Tracks run side by side. The faults of one track
-// take turns, as they share a process or a proxy, or would undo each other.
+// tracks lists the faults of an ordinary round. Tracks run side by side. The faults
+// of one track take turns, as they share a process or a proxy, or would undo each other.
 func tracks() [][]fault {
 	const s = time.Second
 	return [][]fault{{
@@ -51,9 +56,19 @@ func tracks() [][]fault {
 		{"brokers' acknowledgements dropped", 2 * s, (*run).dropAcknowledgements, 0},
 		{"broker's connections silent", 0, (*run).strandBroker, 0},
 	}, {
-		{"PostgreSQL crashed", s, (*run).crashPostgres, 0},
+		{"producer's database crashed", s, atProducer((*run).crashDatabase), 0},
+		{"producer's database failed over", 0, atProducer((*run).failOver), 0},
+		{"producer's database switched over", 0, atProducer((*run).switchOver), 0},
+		{"producer's standby away in mid-commit", standbyAway, atProducer((*run).failOverAfterAbsence), 0},
 		{"long transaction committed", 12 * s, (*run).commitLate, 2},
 		{"long transaction rolled back", 12 * s, (*run).rollBackLate, 1},
+	}, {
+		{"consumer's database crashed", s, atConsumer((*run).crashDatabase), 0},
+		{"consumer's database failed over", 0, atConsumer((*run).failOver), 0},
+		{"consumer's database switched over", 0, atConsumer((*run).switchOver), 0},
+		{"consumer's standby away in mid-commit", standbyAway, atConsumer((*run).failOverAfterAbsence), 0},
+		{"consumer's asynchronous standby promoted", 2 * s, atConsumer((*run).failOverAsynchronously), 0},
+		{"consumer's database restored from backup", 3 * s, atConsumer((*run).restoreBackup), 0},
 	}, {
 		{"producer killed", s, (*run).killProducer, 0},
 		{"producer's commit reply dropped", 0, (*run).dropProducerCommitReply, 0},
@@ -64,6 +79,12 @@ func tracks() [][]fault {
 	}, {
 		{"permanent failure parked and redriven", 5 * s, (*run).poisonPermanently, 1},
 	}}
+}
+
+// loneFaults have a round to themselves. A repair sends whatever is missing, so
+// beside other faults nobody could tell what it had covered up.
+func loneFaults() []fault {
+	return []fault{{"unclean election truncated the log", time.Second, (*run).truncateLog, 0}}
 }
 
 // step is one injection of a fault.
@@ -78,7 +99,7 @@ type step struct {
 	choice int
 }
 
-// round is a part of the run with every fault in it.
+// round is a part of the run, with its share of the messages.
 type round struct {
 	tracks [][]step
 	// messages is how many are committed when it ends, earlier rounds included.
@@ -86,16 +107,19 @@ type round struct {
 	messages, allowance int64
 }
 
-// plan is the schedule that seed stands for.
-func plan(seed uint64, messages int64) []round {
-	random := rand.New(rand.NewPCG(seed, 0))
+// plan is the schedule that the options stand for.
+func (o *options) plan() []round {
+	random := rand.New(rand.NewPCG(o.seed, 0))
 	upTo := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d) + 1)) }
-	rounds := make([]round, min(max(1+(messages-1)/messagesPerRound, minRounds), maxRounds))
+	var rounds []round
 	var id int
-	var scripted int64
-	for i := range rounds {
-		r := &rounds[i]
-		for _, faults := range tracks() {
+	var shares, scripted int64
+	add := func(number int, tracks [][]fault, share int64, longestPause time.Duration) {
+		var r round
+		for _, faults := range tracks {
+			if faults = o.chosen(faults); len(faults) == 0 {
+				continue
+			}
 			// A track's pauses share out what its faults leave of the round.
 			slack := roundLength
 			for _, f := range faults {
@@ -104,16 +128,34 @@ func plan(seed uint64, messages int64) []round {
 			var steps []step
 			for _, k := range random.Perm(len(faults)) {
 				id += 2
-				s := step{fault: faults[k], id: id, round: i, choice: random.IntN(1 << 20)}
+				s := step{fault: faults[k], id: id, round: number, choice: random.IntN(1 << 20)}
 				s.length += upTo(s.length / 3)
-				s.pause = upTo(slack / time.Duration(len(faults)+1))
+				s.pause = upTo(min(max(slack, 0)/time.Duration(len(faults)+1), longestPause))
 				steps = append(steps, s)
 				scripted += int64(s.commits) * scriptedEntries
 			}
 			r.tracks = append(r.tracks, steps)
 		}
-		r.messages = messages * int64(i+1) / int64(len(rounds))
-		r.allowance = r.messages - scripted
+		if len(r.tracks) > 0 {
+			// Until the sum of the shares is known, messages counts shares.
+			shares += share
+			r.messages, r.allowance = shares, -scripted
+			rounds = append(rounds, r)
+		}
+	}
+	longestPause := roundLength
+	if o.faults != "" {
+		longestPause = shortPause
+	}
+	for i := range cmp.Or(o.rounds, int(min(max(1+(o.messages-1)/messagesPerRound, minRounds), maxRounds))) {
+		add(i, tracks(), ordinaryShare, longestPause)
+		if i%2 == 0 {
+			add(i, [][]fault{loneFaults()}, 1, 0)
+		}
+	}
+	for i := range rounds {
+		rounds[i].messages = o.messages * rounds[i].messages / shares
+		rounds[i].allowance += rounds[i].messages
 	}
 	return rounds
 }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/internal/chaos/workload"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -20,8 +21,10 @@ const (
 // watch keeps the counts of committed and applied messages fresh.
 func (r *run) watch(ctx context.Context) {
 	for reported := time.Now(); pace.Sleep(ctx, pollPause); {
-		if committed, applied, err := r.db.Progress(ctx); err == nil {
+		if committed, err := workload.Committed(ctx, r.db.Producer); err == nil {
 			r.committed.Store(committed)
+		}
+		if applied, err := workload.Applied(ctx, r.db.Consumer); err == nil {
 			r.applied.Store(applied)
 		}
 		if time.Since(reported) >= reportPause {

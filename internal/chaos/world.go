@@ -28,10 +28,11 @@ const relayLease = 6 * time.Second
 type world struct {
 	logs      string
 	relayPath string
-	postgres  *stack.Postgres
-	kafka     *cluster
-	db        workload.Databases
-	tally     *workload.Tally
+	// The two sides have servers of their own, so that one can go back in time without the other.
+	producerSite, consumerSite *site
+	kafka                      *cluster
+	db                         workload.Databases
+	tally                      *workload.Tally
 	// scripted writes the transactions that faults need.
 	scripted *workload.Producer
 
@@ -46,15 +47,22 @@ func (w *world) build(ctx context.Context, opts options, fail func(error)) (err 
 		return err
 	}
 	w.kafka = new(cluster)
-	w.closers = append(w.closers, w.tally.Close, w.kafka.close)
+	w.producerSite = &site{name: "producer", count: workload.Committed}
+	w.consumerSite = &site{name: "consumer", count: workload.Applied}
+	w.closers = append(w.closers, w.tally.Close, w.kafka.close, w.producerSite.close, w.consumerSite.close)
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.Go(func() error { return w.kafka.start(groupCtx) })
-	group.Go(func() error { return w.startDatabases(groupCtx) })
+	group.Go(func() error { return w.producerSite.start(groupCtx, opts.pgBouncer) })
+	group.Go(func() error { return w.consumerSite.start(groupCtx, opts.pgBouncer) })
 	group.Go(func() (err error) {
 		w.relayPath, err = stack.Build(groupCtx, "github.com/pgonce/pgonce/cmd/relay")
 		return err
 	})
 	if err := group.Wait(); err != nil {
+		return err
+	}
+	w.db = workload.Databases{Producer: w.producerSite.pool, Consumer: w.consumerSite.pool}
+	if err := w.db.Create(ctx); err != nil {
 		return err
 	}
 	if w.scripted, err = workload.NewProducer(w.db.Producer, w.tally); err != nil {
@@ -64,29 +72,6 @@ func (w *world) build(ctx context.Context, opts options, fail func(error)) (err 
 }
 
 func (w *world) tallyPath() string { return filepath.Join(w.logs, "tally") }
-
-func (w *world) startDatabases(ctx context.Context) (err error) {
-	w.postgres, err = stack.StartPostgres(ctx, stack.PostgresOptions{Settings: map[string]string{
-		// Frequent checkpoints keep crash recovery as short at the end of a run as at its start.
-		"checkpoint_timeout": "30s",
-		"shared_buffers":     "256MB",
-	}})
-	if err != nil {
-		return err
-	}
-	w.closers = append(w.closers, w.postgres.Close)
-	for name, pool := range map[string]**pgxpool.Pool{"producer": &w.db.Producer, "consumer": &w.db.Consumer} {
-		url, err := w.postgres.CreateDatabase(ctx, name)
-		if err != nil {
-			return err
-		}
-		if *pool, err = pgxpool.New(context.WithoutCancel(ctx), url+"&pool_max_conns=8"); err != nil {
-			return err
-		}
-		w.closers = append(w.closers, func() error { (*pool).Close(); return nil })
-	}
-	return w.db.Create(ctx)
-}
 
 // urlOf returns the URL that pool was opened with, without its size.
 func urlOf(pool *pgxpool.Pool) string {
@@ -100,33 +85,36 @@ func (w *world) hire(opts options, fail func(error)) error {
 		return err
 	}
 	brokers := strings.Join(w.kafka.Brokers(), ",")
-	add := func(team *[]*member, name string, db *pgxpool.Pool, path string, args ...string) error {
-		url, proxy, err := stack.ProxyDatabase(urlOf(db) + "&pool_max_conns=12")
+	teamSize := map[*[]*member]uint64{&w.producers: workload.Producers, &w.relays: 2, &w.consumers: uint64(len(opts.consumerModes()))}
+	add := func(team *[]*member, name string, at *site, path string, args ...string) error {
+		// The seed decides which member of each team is behind PgBouncer.
+		pooled := uint64(len(*team)) == opts.seed%teamSize[team]
+		url, proxies, err := at.admit(name, opts.pgBouncer && pooled)
 		if err != nil {
 			return err
 		}
 		log, err := os.Create(filepath.Join(w.logs, name+".log"))
 		if err != nil {
-			return errors.Join(err, proxy.Close())
+			return err
 		}
 		env := []string{databaseVariable + "=" + url, brokersVariable + "=" + brokers, tallyVariable + "=" + w.tallyPath()}
 		if path == w.relayPath {
 			env = relayEnv(url, brokers)
 		}
-		m := &member{name: name, database: proxy, fail: fail, command: stack.Command{Path: path, Args: args, Env: env, Log: log}}
+		m := &member{name: name, database: proxies, fail: fail, command: stack.Command{Path: path, Args: args, Env: env, Log: log}}
 		*team = append(*team, m)
-		w.closers = append(w.closers, log.Close, proxy.Close, m.kill)
+		w.closers = append(w.closers, log.Close, m.kill)
 		return nil
 	}
 	for i := range workload.Producers {
-		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.db.Producer,
+		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.producerSite,
 			self, "produce", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
 	}
 	for _, name := range []string{"relay-0", "relay-1"} {
-		err = errors.Join(err, add(&w.relays, name, w.db.Producer, w.relayPath, "run", "--name", name))
+		err = errors.Join(err, add(&w.relays, name, w.producerSite, w.relayPath, "run", "--name", name))
 	}
 	for i, mode := range opts.consumerModes() {
-		err = errors.Join(err, add(&w.consumers, fmt.Sprintf("consumer-%d-%s", i, mode), w.db.Consumer,
+		err = errors.Join(err, add(&w.consumers, fmt.Sprintf("consumer-%d-%s", i, mode), w.consumerSite,
 			self, "consume", "--mode", string(mode)))
 	}
 	return err
@@ -162,12 +150,14 @@ func (w *world) describe(ctx context.Context, out io.Writer) {
 	show(w.db.Producer, "status")
 	show(w.db.Producer, "parked", "list")
 	show(w.db.Consumer, "parked", "list", "--consumer", workload.Consumer)
-	var sessions string
-	err := w.db.Producer.QueryRow(ctx, `
-		SELECT coalesce(string_agg(concat_ws(' | ', pid, application_name, state, wait_event, now() - xact_start,
-			pg_blocking_pids(pid), left(regexp_replace(query, '\s+', ' ', 'g'), 100)), E'\n'), '')
-		FROM pg_stat_activity WHERE xact_start IS NOT NULL`).Scan(&sessions)
-	_, _ = fmt.Fprintf(out, "== open transactions (error: %v)\n%s\n", err, sessions)
+	for _, db := range []*pgxpool.Pool{w.db.Producer, w.db.Consumer} {
+		var sessions string
+		err := db.QueryRow(ctx, `
+			SELECT coalesce(string_agg(concat_ws(' | ', pid, application_name, state, wait_event, now() - xact_start,
+				pg_blocking_pids(pid), left(regexp_replace(query, '\s+', ' ', 'g'), 100)), E'\n'), '')
+			FROM pg_stat_activity WHERE xact_start IS NOT NULL`).Scan(&sessions)
+		_, _ = fmt.Fprintf(out, "== open transactions (error: %v)\n%s\n", err, sessions)
+	}
 	records, unread, err := w.kafka.offsets()
 	_, _ = fmt.Fprintf(out, "== Kafka (error: %v)\n%d records, unread by partition: %v\n", err, records, unread)
 }

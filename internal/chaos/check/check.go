@@ -13,6 +13,11 @@
 //	effect(key, version, token, turn)
 //
 // Turns rise within a key, in the order in which the effects were committed.
+//
+// An operation that the broker lost and an operator sent again is repaired. It
+// comes late, so later operations of its key that were not repaired may overtake
+// it. Nothing else is excused: it is applied once, and after every earlier
+// operation of its key, repaired or not.
 package check
 
 import (
@@ -49,7 +54,8 @@ type Result struct {
 	Lost Defect
 	// AppliedTwice counts the effects of an entry after its first.
 	AppliedTwice Defect
-	// OutOfOrder counts entries first applied before an earlier one of their key.
+	// OutOfOrder counts entries first applied before an earlier one of their
+	// key, unless only the earlier one was repaired.
 	OutOfOrder Defect
 	// NeverCommitted counts effects without an entry.
 	NeverCommitted Defect
@@ -67,7 +73,7 @@ type Querier interface {
 
 // Compare merges the two tables, which nothing may be writing. PostgreSQL sorts
 // them, and only the current row of each is kept in memory.
-func Compare(ctx context.Context, producer, consumer Querier) (Result, error) {
+func Compare(ctx context.Context, producer, consumer Querier, repaired map[Operation]bool) (Result, error) {
 	entries, err := open(ctx, producer, entriesInOrder)
 	if err != nil {
 		return Result{}, fmt.Errorf("read the entries: %w", err)
@@ -79,16 +85,17 @@ func Compare(ctx context.Context, producer, consumer Querier) (Result, error) {
 	}
 	defer effects.rows.Close()
 
-	result := merge(entries, effects)
+	result := merge(entries, effects, repaired)
 	if err := errors.Join(entries.rows.Err(), effects.rows.Err()); err != nil {
 		return Result{}, fmt.Errorf("compare entries and effects: %w", err)
 	}
 	return result, nil
 }
 
-func merge(entries, effects *stream) (r Result) {
-	// latest is the highest turn among the earlier versions of key.
-	var key, latest int64
+func merge(entries, effects *stream, repaired map[Operation]bool) (r Result) {
+	// The highest turns among the earlier versions of key: of all of them, and
+	// of those that were not repaired.
+	var key, latest, latestUnrepaired int64
 	for entries.more || effects.more {
 		switch order := entries.compare(effects); {
 		case order < 0:
@@ -100,9 +107,14 @@ func merge(entries, effects *stream) (r Result) {
 		default:
 			op := entries.op
 			if op.Key != key {
-				key, latest = op.Key, 0
+				key, latest, latestUnrepaired = op.Key, 0, 0
 			}
-			if effects.turn <= latest {
+			mustFollow := latest
+			if !repaired[op] {
+				mustFollow = latestUnrepaired
+				latestUnrepaired = max(latestUnrepaired, effects.turn)
+			}
+			if effects.turn <= mustFollow {
 				r.OutOfOrder.add(op)
 			}
 			latest = max(latest, effects.turn)

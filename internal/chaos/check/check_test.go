@@ -85,7 +85,7 @@ func TestCheckerFindsEachDefect(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			pool := tables(t, c.damage)
-			got, err := check.Compare(t.Context(), pool, pool)
+			got, err := check.Compare(t.Context(), pool, pool, nil)
 			require.NoError(t, err)
 			c.want.Committed = 30
 			require.Equal(t, c.want, got)
@@ -94,10 +94,37 @@ func TestCheckerFindsEachDefect(t *testing.T) {
 	}
 }
 
+func TestRepairExcusesOnlyTheLatenessOfWhatWasRepaired(t *testing.T) {
+	t.Parallel()
+	repaired := map[check.Operation]bool{{Key: 1, Version: 4, Token: 104}: true, {Key: 1, Version: 5, Token: 105}: true}
+	const late = `UPDATE effect SET turn = turn + 100 WHERE token IN (104, 105);`
+	for name, c := range map[string]struct {
+		damage                  string
+		lost, twice, outOfOrder int64
+	}{
+		"they come last, in their order":      {damage: late},
+		"they change places":                  {damage: late + `UPDATE effect SET turn = 135 WHERE token = 105`, outOfOrder: 1},
+		"one comes before an earlier version": {damage: `UPDATE effect SET turn = 25 WHERE token = 104`, outOfOrder: 1},
+		"the others change places":            {damage: late + `UPDATE effect SET turn = 55 WHERE token = 107`, outOfOrder: 1},
+		"a later one passes an earlier one":   {damage: late + `UPDATE effect SET turn = 25 WHERE token = 106`, outOfOrder: 1},
+		"another key's versions come late":    {damage: `UPDATE effect SET turn = turn + 100 WHERE token IN (204, 205)`, outOfOrder: 5},
+		"one never comes":                     {damage: late + `DELETE FROM effect WHERE token = 104`, lost: 1},
+		"one comes twice":                     {damage: `INSERT INTO effect VALUES (1, 4, 104, 140)`, twice: 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			pool := tables(t, c.damage)
+			got, err := check.Compare(t.Context(), pool, pool, repaired)
+			require.NoError(t, err)
+			require.Equal(t, []int64{c.lost, c.twice, c.outOfOrder}, []int64{got.Lost.Count, got.AppliedTwice.Count, got.OutOfOrder.Count})
+		})
+	}
+}
+
 func TestUnreadableRowsAreAnErrorAndNotAPass(t *testing.T) {
 	t.Parallel()
 	pool := tables(t, `INSERT INTO effect VALUES (9, 1, 901, NULL)`)
-	_, err := check.Compare(t.Context(), pool, pool)
+	_, err := check.Compare(t.Context(), pool, pool, nil)
 	require.ErrorContains(t, err, "NULL")
 }
 

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -87,6 +88,11 @@ func (p *Producer) Produce(ctx context.Context, process int, seed uint64) {
 				wrote, err := p.write(ctx, writer, share, draw(random))
 				if err != nil && ctx.Err() == nil && trouble.Fail(err) {
 					slog.Warn("a transaction failed", "writer", writer, "error", err)
+				}
+				// After a switchover these connections lead to the old primary. The
+				// transaction is the application's, so leaving them is its job too.
+				if refusal, ok := errors.AsType[*pgconn.PgError](err); ok && refusal.Code == pgerrcode.ReadOnlySQLTransaction {
+					p.pool.Reset()
 				}
 				if !wrote {
 					pace.Sleep(ctx, idlePause)
@@ -188,7 +194,7 @@ func (p *Producer) enter(ctx context.Context, tx pgx.Tx, writer int, t Transacti
 			_, _ = cryptorand.Read(e.Padding) // It never fails.
 		}
 		event, err := outbox.JSON(outbox.Event{
-			Topic: Topic, Type: eventType, Key: strconv.FormatInt(key, 10), BizID: fmt.Sprintf("%d-%d-%d", key, e.Version, e.Token),
+			Topic: Topic, Type: eventType, Key: strconv.FormatInt(key, 10), BizID: fmt.Sprintf(BizIDFormat, key, e.Version, e.Token),
 		}, e)
 		if err != nil {
 			return err

@@ -25,6 +25,9 @@ const (
 	// The first hotKeys keys get a tenth of the traffic.
 	hotKeys   = 8
 	eventType = "entry.written"
+
+	// BizIDFormat makes an event's biz ID of its entry's key, version and token.
+	BizIDFormat = "%d-%d-%d"
 )
 
 // entry is an event's payload.
@@ -76,9 +79,10 @@ func (d Databases) Create(ctx context.Context) error {
 	return nil
 }
 
-// Allow lets the producers go on until they have written entries in all.
+// Allow lets the producers go on until they have written entries in all. It does
+// not wait for the standby, so that they still have work while that is away.
 func (d Databases) Allow(ctx context.Context, entries int64) error {
-	_, err := d.Producer.Exec(ctx, `UPDATE allowance SET entries = $1`, entries)
+	_, err := d.Producer.Exec(ctx, `UPDATE allowance SET entries = $1 FROM set_config('synchronous_commit', 'local', true)`, entries)
 	return err
 }
 
@@ -88,12 +92,16 @@ func (d Databases) Mend(ctx context.Context, flaw Flaw) error {
 	return err
 }
 
-// Progress counts the committed entries and effects, cheaply.
-func (d Databases) Progress(ctx context.Context) (committed, applied int64, err error) {
-	if err = d.Producer.QueryRow(ctx, `SELECT coalesce(sum(written), 0) FROM writer`).Scan(&committed); err == nil {
-		err = d.Consumer.QueryRow(ctx, `SELECT sum(taken) FROM turn`).Scan(&applied)
-	}
-	return committed, applied, err
+// Committed counts the entries in the producer's database or a copy of it, cheaply.
+func Committed(ctx context.Context, db *pgxpool.Pool) (n int64, err error) {
+	err = db.QueryRow(ctx, `SELECT coalesce(sum(written), 0) FROM writer`).Scan(&n)
+	return n, err
+}
+
+// Applied counts the effects in the consumer's database or a copy of it, cheaply.
+func Applied(ctx context.Context, db *pgxpool.Pool) (n int64, err error) {
+	err = db.QueryRow(ctx, `SELECT sum(taken) FROM turn`).Scan(&n)
+	return n, err
 }
 
 // Work is what the consumers of one mode have committed.
