@@ -14,7 +14,8 @@
 // # What commits
 //
 // The handler's status decides. A 5xx, 408, 425 or 429 rolls back, as does a
-// panic or the end of the request's context, and the key stays free. Any other
-// status commits and is stored. After a failed SQL statement nothing can commit:
-// a 4xx is then sent but not stored, and a success becomes a 500.
+// gRPC status other than OK, a call of [Rollback], a panic or the end of the
+// request's context, and the key stays free. Any other status commits and is
+// stored. After a failed SQL statement nothing can commit: a 4xx is then sent but
+// not stored, and a success becomes a 500.
 package httponce

@@ -92,12 +92,24 @@ func (g *Guard) OptionalKey(next http.Handler) http.Handler { return g.wrap(next
 // One that is unknown, expired or another caller's gets 403.
 func (g *Guard) RequireToken(next http.Handler) http.Handler { return g.wrap(next, formToken) }
 
-type txKey struct{}
+type recorderKey struct{}
 
 // Tx returns the transaction of a guarded request, given its context, and nil
 // for any other. The transaction is lent: ending it is a failure, while
 // savepoints (tx.Begin) are fine. It is closed once the handler returns.
 func Tx(ctx context.Context) pgx.Tx {
-	tx, _ := ctx.Value(txKey{}).(pgx.Tx)
-	return tx
+	if r, guarded := ctx.Value(recorderKey{}).(*recorder); guarded {
+		return r.tx
+	}
+	return nil
+}
+
+// Rollback has a guarded request's transaction rolled back when its handler
+// returns, whatever the status. The client gets the handler's own answer, which
+// is not stored, so the key stays free. It is for protocols such as GraphQL that
+// report a failure under status 200. In any other request it does nothing.
+func Rollback(ctx context.Context) {
+	if r, guarded := ctx.Value(recorderKey{}).(*recorder); guarded {
+		r.rollback.Store(true)
+	}
 }

@@ -9,6 +9,10 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/jackc/pgx/v5"
 )
 
 // notStored are the headers that only the first response has: credentials, and
@@ -32,7 +36,8 @@ func (r *response) send(w http.ResponseWriter) {
 
 // final reports whether a status is the request's outcome, and not a call to retry.
 func (r *response) final() bool {
-	return r.Status < 500 && r.Status != http.StatusRequestTimeout && r.Status != http.StatusTooEarly && r.Status != http.StatusTooManyRequests
+	return r.Status < 500 && r.Status != http.StatusRequestTimeout && r.Status != http.StatusTooEarly && r.Status != http.StatusTooManyRequests &&
+		!r.failsInGRPC()
 }
 
 // seal encrypts the response under its claim's secret. A response may hold a new
@@ -81,6 +86,9 @@ type recorder struct {
 	outer, header http.Header
 	limit         int64
 	overflowed    bool
+
+	tx       pgx.Tx
+	rollback atomic.Bool // the handler has called Rollback
 }
 
 func (r *recorder) Header() http.Header { return r.header }
@@ -101,6 +109,24 @@ func (r *recorder) WriteHeader(status int) {
 		}
 	}
 	r.Status, r.response.Header = status, changed
+}
+
+// finish follows the handler. It adds the trailers to the response's Header, in
+// the form that has net/http send them after the body.
+func (r *recorder) finish() {
+	r.WriteHeader(http.StatusOK)
+	for name, values := range r.header {
+		if trailer, ok := strings.CutPrefix(name, http.TrailerPrefix); ok {
+			delete(r.response.Header, name)
+			r.response.Header[http.TrailerPrefix+http.CanonicalHeaderKey(trailer)] = values
+		}
+	}
+	for declared := range strings.SplitSeq(strings.Join(r.header["Trailer"], ","), ",") {
+		if name := http.CanonicalHeaderKey(strings.TrimSpace(declared)); r.header[name] != nil {
+			delete(r.response.Header, name)
+			r.response.Header[http.TrailerPrefix+name] = r.header[name]
+		}
+	}
 }
 
 func (r *recorder) Write(p []byte) (int, error) {

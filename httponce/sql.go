@@ -4,20 +4,18 @@ import "github.com/pgonce/pgonce/internal/schema"
 
 // Lifetimes are given in microseconds.
 type statements struct {
-	limitIdle, claim, stored, store, issue, spend, sweep string
+	claim, stored, store, issue, spend, sweep string
 }
 
 func newStatements(name schema.Name) statements {
 	return statements{
-		// Frees the key of a process that has frozen or lost its network.
-		limitIdle: name.SQL(`SELECT {schema}.inbox_limit_idle($1)`),
 		claim: name.SQL(`
 			INSERT INTO {schema}.http_response AS r (id, fingerprint, expires_at)
 			SELECT $1::bytea, $2::bytea, now() + $3::bigint * interval '1 microsecond'
 			WHERE pg_try_advisory_xact_lock($4::bigint)
 			ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, expires_at = excluded.expires_at
 			WHERE r.expires_at <= now()`),
-		stored: name.SQL(`SELECT fingerprint, response FROM {schema}.http_response WHERE id = $1 AND expires_at > now()`),
+		stored: name.SQL(`SELECT fingerprint, response, {schema}.await_standby() FROM {schema}.http_response WHERE id = $1 AND expires_at > now()`),
 		// The row is always there. Unlike an UPDATE, an upsert finds it without a
 		// scan, which under SERIALIZABLE would conflict with other keys' claims.
 		store: name.SQL(`

@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgonce/pgonce/internal/lent"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // A sweep can delete several times what was written since the last one, so
@@ -38,17 +40,18 @@ func (c *sweepClock) due() bool {
 // sweep deletes one batch of what has expired, if it is time to. It follows a
 // committed write on that write's connection, so a busy pool cannot starve it.
 // Expiry itself does not depend on it.
-func (g *Guard) sweep(ctx context.Context, conn *pgxpool.Conn) {
+func (g *Guard) sweep(ctx context.Context, l *lent.Loan) {
 	if !g.sweeps.due() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), sweepTimeout)
 	defer cancel()
-	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		_, err := tx.Exec(ctx, g.sql.sweep, sweepRows)
-		return err
-	})
-	if err != nil {
+	var trip pgx.Batch
+	trip.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
+	trip.Queue(session.Pin)
+	trip.Queue(g.sql.sweep, sweepRows)
+	trip.Queue(`COMMIT`)
+	if err := l.Send(ctx, &trip); err != nil {
 		g.cfg.Logger.WarnContext(ctx, "cannot delete expired responses and tokens", "error", err)
 	}
 }

@@ -7,6 +7,10 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/lent"
 )
 
 // TokenField names the form field that RequireToken reads.
@@ -34,15 +38,20 @@ func (g *Guard) issue(ctx context.Context, id digest) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, g.cfg.Timeout)
 	defer cancel()
-	conn, err := g.pool.Acquire(ctx)
+	l, err := lent.Borrow(ctx, g.pool, lent.ForOurselves)
 	if err != nil {
 		return err
 	}
-	defer conn.Release()
-	if _, err := conn.Exec(ctx, g.sql.issue, id[:], g.cfg.TTL.Microseconds()); err != nil {
+	defer l.Release(ctx)
+	var trip pgx.Batch
+	trip.Queue(g.sql.issue, id[:], g.cfg.TTL.Microseconds())
+	if err := l.Begin(ctx, pgx.ReadCommitted, endTimeout, &trip); err != nil {
 		return err
 	}
-	g.sweep(ctx, conn)
+	if err := l.Commit(ctx); err != nil {
+		return err
+	}
+	g.sweep(ctx, l)
 	return nil
 }
 

@@ -5,114 +5,135 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/pgonce/pgonce/inbox/internal/state"
+	"github.com/pgonce/pgonce/internal/detach"
+	"github.com/pgonce/pgonce/internal/lent"
 )
 
 // abandonAfter is how long a handler has to return once its context is done.
 const abandonAfter = 500 * time.Millisecond
 
-// handleAndCommit runs the handlers of items, which may be none, in the loan's
-// transaction and commits it.
-func (w *worker) handleAndCommit(ctx context.Context, l *loan, items []*item) (f *failure) {
-	if len(items) > 0 {
-		attemptCtx, cancel := context.WithTimeout(ctx, w.cfg.Timeout)
-		defer cancel()
-		a := w.newAttempt(attemptCtx, l, items)
-		defer func() { a.spans.end(f) }()
+// handleAndCommit runs the handlers of jobs in the loan's transaction, and commits it.
+func (w *worker) handleAndCommit(ctx context.Context, l *lent.Loan, jobs []*job) (f *failure) {
+	attemptCtx, cancel := context.WithTimeout(ctx, w.in.cfg.Timeout)
+	defer cancel()
+	a := w.newAttempt(attemptCtx, l, jobs)
+	defer func() { a.spans.end(f) }()
 
-		w.waiting.stop()
-		out, returned := w.caller.call(attemptCtx, a)
-		w.waiting.start()
-		if !returned {
-			l.abandon()
-			out = outcome{nobody, errors.New("it ignored its context, and was left running without its transaction")}
-			w.report.abandoned(ctx, items)
+	w.waiting.stop()
+	out, err := detach.Call(attemptCtx, abandonAfter, func() (outcome, error) {
+		defer l.Recall()
+		return a.run(), nil
+	})
+	w.waiting.start()
+	switch {
+	case errors.Is(err, detach.ErrLeftRunning):
+		l.Abandon()
+		w.in.report.abandoned(ctx, jobs)
+		return w.timedOut(ctx, &failure{err: errors.New("it ignored its context, and was left running without its transaction")})
+	case err != nil:
+		return &failure{err: fmt.Errorf("the handler did not return: %w", err)}
+	case out.err != nil:
+		f = &failure{err: out.err}
+		if out.suspect != nobody {
+			f.suspect = jobs[out.suspect]
 		}
-		if out.err != nil {
-			f := &failure{err: out.err}
-			if out.suspect != nobody {
-				f.suspect = items[out.suspect]
-			}
-			if attemptCtx.Err() != nil {
-				return w.timedOut(ctx, f)
-			}
-			f.blame = blameFor(out.err, l)
-			return f
+		if attemptCtx.Err() != nil {
+			return w.timedOut(ctx, f)
 		}
-	}
-	if err := l.commit(ctx); err != nil {
-		if len(items) == 0 {
-			return ownFailure(err)
-		}
-		f := &failure{err: fmt.Errorf("commit: %w", err), blame: blameFor(err, l)}
-		if l.conn.IsClosed() {
-			f.blame = onConnection // whether it committed, the next claim will tell
+		if f.cause = causeOf(out.err, l); isStaleStatement(out.err) {
+			l.Spoil() // pgx prepares a statement again only if it cached that itself
 		}
 		return f
 	}
+
+	if len(a.routes) > 1 {
+		if f := w.checkSettings(ctx, l); f != nil {
+			return f
+		}
+		if l.SettingsChanged() {
+			w.stopSharing(ctx, true)
+			return nil
+		}
+	}
+	if err := commit(ctx, l); err != nil {
+		f = &failure{err: fmt.Errorf("commit: %w", err), cause: causeOf(err, l)}
+		if l.Closed() && f.cause != state.Outage {
+			f.cause = state.Disconnect // whether it committed, the next claim will tell
+		}
+		return f
+	}
+	if l.SettingsChanged() && w.in.cfg.SharedTransaction > 1 && jobs[0].Item.route.many == nil {
+		w.stopSharing(ctx, false)
+	}
+	w.batch.Committed()
 	return nil
 }
 
-func blameFor(err error, l *loan) blame {
-	_, permanent := errors.AsType[*permanentError](err)
-	switch {
-	// pgx also closes a connection when the handler's own deadline passes.
-	case l.conn.IsClosed() && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, context.Canceled):
-		return onConnection
-	case isConflict(err):
-		return onConflict
-	case isServerTrouble(err) && !permanent:
-		return onServer
-	}
-	return onMessage
+func (w *worker) checkSettings(ctx context.Context, l *lent.Loan) *failure {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	return w.ownFailure(l.CheckSettings(ctx))
+}
+
+// stopSharing keeps one handler's settings, such as a tenant's search_path, from the next.
+func (w *worker) stopSharing(ctx context.Context, rolledBack bool) {
+	w.batch.ChangedSettings(rolledBack)
+	w.run.warnOfSettings.Do(func() {
+		w.in.report.log.WarnContext(ctx, "a handler changes its role or a setting, which would reach the next handler, so messages no longer share transactions (Config.SharedTransaction)")
+	})
 }
 
 // timedOut tells a slow handler from a database that has gone silent.
 func (w *worker) timedOut(ctx context.Context, f *failure) *failure {
 	// The cause stays text: Permanent around a cancelled query is still a timeout.
-	f.err = fmt.Errorf("%w (%s): %s", errTimeout, w.cfg.Timeout, describe(f.err))
+	f.err = fmt.Errorf("%w (%s): %s", errTimeout, w.in.cfg.Timeout, describe(f.err))
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout/2)
 	defer cancel()
-	if w.pool.Stat().MaxConns() > 1 && w.pool.Ping(ctx) != nil {
-		f.blame = onConnection
+	if pool := w.in.pool; pool.Stat().MaxConns() > 1 && pool.Ping(ctx) != nil {
+		f.cause = state.Disconnect
 	}
 	return f
 }
 
 // attempt is the handlers' part of a transaction. It holds copies of all that
-// it needs, since it may outlive its worker's interest.
+// it needs, since it may be left running after its worker has moved on.
 type attempt struct {
 	ctx      context.Context
-	loan     *loan
+	loan     *lent.Loan
 	report   *reporter
 	messages []Message
 	routes   []*route // one for each message, or one batch handler for all
 	spans    spans
 }
 
+// outcome is the first failure of an attempt, with the index of the message at fault.
 type outcome struct {
 	suspect int
 	err     error
 }
 
-func (w *worker) newAttempt(ctx context.Context, l *loan, items []*item) *attempt {
-	a := &attempt{ctx: ctx, loan: l, report: w.report, messages: make([]Message, len(items))}
-	for i, it := range items {
-		a.messages[i] = it.Message
-		a.messages[i].Attempt = it.history.attempts + 1
+func (w *worker) newAttempt(ctx context.Context, l *lent.Loan, jobs []*job) *attempt {
+	a := &attempt{ctx: ctx, loan: l, report: w.in.report, messages: make([]Message, len(jobs))}
+	for i, j := range jobs {
+		a.messages[i] = j.Item.Message
+		a.messages[i].Attempt = j.Attempts + 1
 	}
-	if first := items[0].route; first.many != nil {
-		a.routes, a.spans = []*route{first}, spans{w.report.startSpan(ctx, a.messages)}
+	if first := jobs[0].Item.route; first.many != nil {
+		a.routes, a.spans = []*route{first}, spans{a.report.startSpan(ctx, a.messages)}
 		return a
 	}
-	a.routes, a.spans = make([]*route, len(items)), make(spans, len(items))
-	for i, it := range items {
-		a.routes[i], a.spans[i] = it.route, w.report.startSpan(ctx, a.messages[i:i+1])
+	a.routes, a.spans = make([]*route, len(jobs)), make(spans, len(jobs))
+	for i, j := range jobs {
+		a.routes[i], a.spans[i] = j.Item.route, a.report.startSpan(ctx, a.messages[i:i+1])
 	}
 	return a
 }
 
+// run stops early if a handler changes a setting, which the caller must then check for.
 func (a *attempt) run() outcome {
-	for i := range a.routes {
+	for i := 0; i < len(a.routes) && !a.loan.SettingsChanged(); i++ {
 		if err := a.ctx.Err(); err != nil {
 			return outcome{nobody, err}
 		}
@@ -132,7 +153,7 @@ func (a *attempt) runOne(i int) (out outcome) {
 	defer a.report.announce(ctx, messages)()
 	defer func() {
 		if cause := recover(); cause != nil {
-			out.err = panicked(cause)
+			out.err = detach.Panicked(cause)
 		}
 	}()
 	if r.many != nil {
@@ -141,56 +162,7 @@ func (a *attempt) runOne(i int) (out outcome) {
 		out.err = r.one(ctx, a.loan, &messages[0])
 	}
 	if out.err == nil {
-		out.err = a.loan.terms.Verdict()
+		out.err = a.loan.Verdict()
 	}
 	return out
-}
-
-// caller runs attempts on a goroutine that its worker can walk away from. The
-// goroutine is kept between attempts, with the stack that it has grown.
-type caller struct {
-	attempts chan *attempt
-	outcomes chan outcome
-}
-
-var errGoexit = errors.New("the handler called runtime.Goexit")
-
-func (c *caller) call(ctx context.Context, a *attempt) (out outcome, returned bool) {
-	if c.attempts == nil {
-		c.attempts, c.outcomes = make(chan *attempt, 1), make(chan outcome, 1)
-		go serve(c.attempts, c.outcomes)
-	}
-	c.attempts <- a
-	var alive bool
-	select {
-	case out, alive = <-c.outcomes:
-	case <-ctx.Done():
-		select {
-		case out, alive = <-c.outcomes:
-		case <-time.After(abandonAfter):
-			c.close()
-			return out, false
-		}
-	}
-	if !alive {
-		c.close()
-		return outcome{nobody, errGoexit}, true
-	}
-	return out, true
-}
-
-func serve(attempts <-chan *attempt, outcomes chan<- outcome) {
-	defer close(outcomes)
-	for a := range attempts {
-		out := a.run()
-		a.loan.recall()
-		outcomes <- out
-	}
-}
-
-func (c *caller) close() {
-	if c.attempts != nil {
-		close(c.attempts)
-		c.attempts = nil
-	}
 }

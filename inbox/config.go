@@ -49,6 +49,10 @@ type Config struct {
 	// MaxHeldPerKey caps the messages held behind one that fails. Past it, the
 	// key's next message stays unacknowledged. The default is 10,000.
 	MaxHeldPerKey int
+	// ParkMismatches parks a message whose identity was claimed before with
+	// another payload, each payload once, and only a forced retry applies it.
+	// By default it is skipped. Either way, relay status reports it.
+	ParkMismatches bool
 
 	// Retention is how long a claim stays, from the later of its event's time and
 	// its commit. The default is 90 days; a negative value keeps claims for good.

@@ -3,11 +3,7 @@ package inbox
 import (
 	"errors"
 	"fmt"
-	"runtime/debug"
-	"strings"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgonce/pgonce/internal/safe"
 )
@@ -42,39 +38,13 @@ type retryAfterError struct {
 func (e *retryAfterError) Unwrap() error { return e.error }
 
 var (
-	errTimeout    = errors.New("the handler ran past Config.Timeout")
-	errStopping   = errors.New("the inbox is stopping")
-	errUnprovable = errors.New("the message is older than the claims that have been cleaned up, and may have been applied before: retry it with force, or discard it")
+	errTimeout  = errors.New("the handler ran past Config.Timeout")
+	errStopping = errors.New("the inbox is stopping")
 )
-
-func panicked(cause any) error {
-	return fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
-}
 
 // describe makes an error fit to store and to log. Formatting it through fmt
 // survives an Error method that panics, as that of a nil pointer does.
 func describe(err error) string {
 	const maxBytes = 2000
 	return safe.Text(fmt.Sprint(err), maxBytes)
-}
-
-func sqlState(err error) string {
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr != nil {
-		return pgErr.Code
-	}
-	return ""
-}
-
-const serializationFailure, deadlockDetected = "40001", "40P01"
-
-func isConflict(err error) bool {
-	state := sqlState(err)
-	return state == serializationFailure || state == deadlockDetected
-}
-
-// isServerTrouble reports an error that any message would have met: the disk or
-// the connection slots are full, or a failover has left the server read-only.
-func isServerTrouble(err error) bool {
-	state := sqlState(err)
-	return state == "53100" || state == "53300" || state == "25006" || strings.HasPrefix(state, "58")
 }

@@ -3,9 +3,6 @@ package inbox
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/base64"
-	"encoding/binary"
 	"fmt"
 	"time"
 
@@ -62,37 +59,4 @@ func (f *memoryFilter) Set(_ context.Context, keys, values []string) error {
 		f.cache.Add(key, expiring{values[i], until})
 	}
 	return nil
-}
-
-// filterKey digests a stored identity, whose parts hold no NUL. The digest is
-// cryptographic, since a collision would lose a message.
-func (in *Inbox) filterKey(id Identity) string {
-	text := make([]byte, 0, 256)
-	for _, part := range [...]string{string(in.schema), in.cfg.Consumer, id.Source, id.Type, id.BizID, id.Occurrence} {
-		text = append(append(text, part...), 0)
-	}
-	sum := sha256.Sum256(text)
-	return base64.RawURLEncoding.EncodeToString(sum[:24])
-}
-
-// entry is a filter's value: what a claim would have said about a duplicate, and
-// in which life of the inbox table.
-type entry struct{ epoch, firstApplied, firstHash int64 }
-
-const entryBytes = 24
-
-func (e entry) encode() string {
-	b := make([]byte, 0, entryBytes)
-	for _, n := range [...]int64{e.epoch, e.firstApplied, e.firstHash} {
-		b = binary.BigEndian.AppendUint64(b, uint64(n))
-	}
-	return string(b)
-}
-
-func decodeEntry(value string) (e entry, ok bool) {
-	if len(value) != entryBytes {
-		return e, false
-	}
-	at := func(i int) int64 { return int64(binary.BigEndian.Uint64([]byte(value[i : i+8]))) }
-	return entry{at(0), at(8), at(16)}, true
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/lent"
 )
 
 // AnyType stands for every type that is not registered by name. Give it to a
@@ -29,12 +30,12 @@ const AnyType = "*"
 func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
 		takesNil: isPointer[T](),
-		one: func(ctx context.Context, l *loan, m *Message) error {
+		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			value, err := decodeMessage(decode, m)
 			if err != nil {
 				return err
 			}
-			return fn(ctx, l.pgx, *m, value)
+			return fn(ctx, l.Tx, *m, value)
 		},
 	})
 }
@@ -45,12 +46,12 @@ func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn 
 	in.register(typ, decode != nil && fn != nil, &route{
 		takesNil: isPointer[T](),
 		viaSQL:   true,
-		one: func(ctx context.Context, l *loan, m *Message) error {
+		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			value, err := decodeMessage(decode, m)
 			if err != nil {
 				return err
 			}
-			return fn(ctx, l.sql, *m, value)
+			return fn(ctx, l.SQL, *m, value)
 		},
 	})
 }
@@ -62,7 +63,7 @@ func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn 
 func HandleBatch[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, []Message, []T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
 		takesNil: isPointer[T](),
-		many: func(ctx context.Context, l *loan, messages []Message) (int, error) {
+		many: func(ctx context.Context, l *lent.Loan, messages []Message) (int, error) {
 			values := make([]T, len(messages))
 			for i := range messages {
 				var err error
@@ -70,7 +71,7 @@ func HandleBatch[T any](in *Inbox, typ string, decode func([]byte) (T, error), f
 					return i, err
 				}
 			}
-			return nobody, fn(ctx, l.pgx, messages, values)
+			return nobody, fn(ctx, l.Tx, messages, values)
 		},
 	})
 }
@@ -89,16 +90,23 @@ const nobody = -1
 
 // route is what to do with a type. At most one of its functions is set.
 type route struct {
-	one    func(context.Context, *loan, *Message) error
-	many   func(context.Context, *loan, []Message) (suspect int, err error)
+	one    func(context.Context, *lent.Loan, *Message) error
+	many   func(context.Context, *lent.Loan, []Message) (suspect int, err error)
 	viaSQL bool
 	// takesNil says that the handler is for a pointer, and so gets its type's tombstones.
 	takesNil bool
 }
 
+func (r *route) loanKind() lent.Kind {
+	if r.viaSQL {
+		return lent.ForSQL
+	}
+	return lent.ForPgx
+}
+
 var (
 	ignored   = &route{}
-	unhandled = &route{one: func(_ context.Context, _ *loan, m *Message) error {
+	unhandled = &route{one: func(_ context.Context, _ *lent.Loan, m *Message) error {
 		if m.Payload == nil {
 			return fmt.Errorf("type %.255q has no handler, and %w", m.Type, errTombstone)
 		}

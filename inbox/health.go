@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -48,7 +49,7 @@ func (h *health) check() error {
 	if err := h.work.Err(); err != nil && within(&h.failedAt, statementTimeout+silentAfter) {
 		return fmt.Errorf("PostgreSQL: %w", err)
 	}
-	if within(&h.pausedAt, 3*capWait) {
+	if within(&h.pausedAt, 3*state.CapWait) {
 		return h.caps.Err()
 	}
 	return nil

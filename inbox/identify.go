@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -120,7 +121,7 @@ func identityOf(rec Record, identify func(Record) (Identity, error)) (id Identit
 	if identify != nil {
 		defer func() {
 			if cause := recover(); cause != nil {
-				err = fmt.Errorf("Config.Identify: %w", panicked(cause))
+				err = fmt.Errorf("Config.Identify: %w", detach.Panicked(cause))
 			}
 		}()
 		rec.Done = nil

@@ -7,20 +7,13 @@ import (
 	"iter"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
 const (
 	importBatch = 5000
 	importTries = 10
-
-	// In the order of inbox_claim, so that it cannot deadlock with a consumer.
-	importSQL = `INSERT INTO {schema}.inbox (consumer, biz_id, source, type, occurrence)
-		SELECT $1, m.* FROM unnest($2::text[], $3::text[], $4::text[], $5::text[]) AS m(biz_id, source, type, occurrence)
-		ORDER BY m.biz_id COLLATE "C", m.source COLLATE "C", m.type COLLATE "C", m.occurrence COLLATE "C"
-		ON CONFLICT DO NOTHING`
 )
 
 // Import records identities that were applied before this inbox existed, so
@@ -34,11 +27,11 @@ func (in *Inbox) Import(ctx context.Context, ids iter.Seq2[Identity, error]) (ad
 	if ids == nil {
 		return 0, errors.New("inbox: import: ids is nil: pass the identities that are already applied")
 	}
-	batch := make([]Identity, 0, importBatch)
+	batch := make([]identity.Parts, 0, importBatch)
 	flush := func() error {
 		n, err := in.importBatch(ctx, batch)
 		if err != nil {
-			return fmt.Errorf("inbox: import: %w", in.schema.Explain(err))
+			return fmt.Errorf("inbox: import: %w", err)
 		}
 		added, batch = added+n, batch[:0]
 		return nil
@@ -62,22 +55,13 @@ func (in *Inbox) Import(ctx context.Context, ids iter.Seq2[Identity, error]) (ad
 	return added, err
 }
 
-func (in *Inbox) importBatch(ctx context.Context, batch []Identity) (added int64, err error) {
-	var bizIDs, sources, types, occurrences []string
-	for _, id := range batch {
-		bizIDs, sources = append(bizIDs, id.BizID), append(sources, id.Source)
-		types, occurrences = append(types, id.Type), append(occurrences, id.Occurrence)
-	}
+func (in *Inbox) importBatch(ctx context.Context, batch []identity.Parts) (added int64, err error) {
 	// A handler may hold one of the claims until its timeout.
 	ctx, cancel := context.WithTimeout(ctx, in.cfg.Timeout+statementTimeout)
 	defer cancel()
 	waits := pace.Backoff(10*time.Millisecond, time.Second)
 	for try := 1; ; try++ {
-		err = pgx.BeginTxFunc(ctx, in.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-			tag, err := tx.Exec(ctx, in.schema.SQL(importSQL), in.cfg.Consumer, bizIDs, sources, types, occurrences)
-			added = tag.RowsAffected()
-			return err
-		})
+		added, err = in.store.Import(ctx, batch)
 		// Code that calls claim takes its identities in any order.
 		if !isConflict(err) || try == importTries || !pace.Sleep(ctx, waits.NextBackOff()) {
 			return added, err

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
@@ -17,7 +18,7 @@ type Inbox struct {
 	pool   *pgxpool.Pool
 	cfg    Config
 	schema schema.Name
-	sql    statements
+	store  *inboxstore.Consumer
 	report *reporter
 
 	mu       sync.Mutex
@@ -43,7 +44,7 @@ func New(pool *pgxpool.Pool, cfg Config) (*Inbox, error) {
 	if err != nil {
 		return nil, fmt.Errorf("inbox: create metrics: %w", err)
 	}
-	return &Inbox{pool: pool, cfg: cfg, schema: name, sql: newStatements(name), report: report, routes: routes{}}, nil
+	return &Inbox{pool: pool, cfg: cfg, schema: name, store: inboxstore.NewConsumer(pool, name, cfg.Consumer), report: report, routes: routes{}}, nil
 }
 
 // Run applies the source's records, and retries the messages set aside in

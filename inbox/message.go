@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
-	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/oklog/ulid/v2"
 
 	"github.com/pgonce/pgonce/internal/identity"
@@ -27,9 +26,7 @@ type Identity struct {
 	Occurrence string
 }
 
-func (id Identity) stored() Identity {
-	return Identity{identity.Stored(id.Source), identity.Stored(id.Type), identity.Stored(id.BizID), identity.Stored(id.Occurrence)}
-}
+func (id Identity) stored() identity.Parts { return identity.Parts(id).Stored() }
 
 // Message is what a handler gets. Headers and Payload are shared with later
 // attempts, and must not be changed.
@@ -122,18 +119,6 @@ func eventTime(rec Record) time.Time {
 func plausible(t time.Time) bool {
 	const year10000 = 253402300800
 	return t.Unix() > 0 && t.Unix() < year10000
-}
-
-// micros is a time as inbox_claim takes it.
-func micros(t time.Time) int64 {
-	if t.IsZero() {
-		return 0
-	}
-	return t.UnixMicro()
-}
-
-func nullable(t time.Time) pgtype.Timestamptz {
-	return pgtype.Timestamptz{Time: t.UTC(), Valid: !t.IsZero()}
 }
 
 func payloadHash(payload []byte) int64 {

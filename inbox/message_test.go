@@ -30,7 +30,7 @@ func FuzzReadGivesEveryRecordAStableIdentity(f *testing.F) {
 			require.Empty(t, m.Source, "a made-up identity cannot meet a real one")
 		}
 		require.NotEmpty(t, m.Key)
-		require.True(t, m.Time.IsZero() || micros(m.Time) > 0 && m.Time.UTC().Year() <= 9999)
+		require.True(t, m.Time.IsZero() || m.Time.UnixMicro() > 0 && m.Time.UTC().Year() <= 9999)
 
 		again, _ := read(rec, nil)
 		require.Equal(t, m.Identity, again.Identity)

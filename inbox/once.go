@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/lent"
 )
 
@@ -55,9 +56,7 @@ func (in *Inbox) OnceSQL(ctx context.Context, tx *sql.Tx, id Identity, fn func(c
 
 var errNilOnce = errors.New("inbox: the transaction or the function is nil: pass both")
 
-type execFunc func(ctx context.Context, statement string, args ...any) (rows int64, err error)
-
-func (in *Inbox) once(ctx context.Context, id Identity, exec execFunc, abort func(context.Context), fn func() error) (ran bool, err error) {
+func (in *Inbox) once(ctx context.Context, id Identity, exec inboxstore.Exec, abort func(context.Context), fn func() error) (ran bool, err error) {
 	for _, part := range [][2]string{{"Source", id.Source}, {"Type", id.Type}, {"BizID", id.BizID}} {
 		if part[1] == "" {
 			return false, fmt.Errorf("inbox: Identity.%s is empty: give a source, a type and a biz ID", part[0])
@@ -83,12 +82,11 @@ func (in *Inbox) once(ctx context.Context, id Identity, exec execFunc, abort fun
 		}
 	}()
 
-	stored := id.stored()
-	claimed, err := exec(ctx, in.sql.once, in.cfg.Consumer, stored.Source, stored.Type, stored.BizID, stored.Occurrence)
+	claimed, err := in.store.ClaimIn(ctx, exec, id.stored())
 	if err != nil {
-		return false, fmt.Errorf("inbox: claim: %w", in.schema.Explain(err))
+		return false, fmt.Errorf("inbox: claim: %w", err)
 	}
-	if claimed > 0 {
+	if claimed {
 		if err := fn(); err != nil {
 			return false, err
 		}
@@ -97,5 +95,5 @@ func (in *Inbox) once(ctx context.Context, id Identity, exec execFunc, abort fun
 		return false, fmt.Errorf("inbox: keep the claim: %w", err)
 	}
 	released = true
-	return claimed > 0, nil
+	return claimed, nil
 }

@@ -12,32 +12,11 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/identity"
 )
 
 const scope = "github.com/pgonce/pgonce/inbox"
-
-// result is how a message's turn ended.
-type result uint8
-
-const (
-	pending   result = iota
-	idle             // a redrive found nothing to do
-	postponed        // moved to PostgreSQL for its next attempt
-	applied
-	duplicate
-	mismatch
-	retried
-	parked
-	held
-	skipped
-	results
-)
-
-var resultNames = [results]string{
-	postponed: "postponed", applied: "applied", duplicate: "duplicate", mismatch: "mismatch",
-	retried: "retried", parked: "parked", held: "held", skipped: "ignored",
-}
 
 // reporter writes the inbox's logs, metrics and spans.
 type reporter struct {
@@ -48,12 +27,13 @@ type reporter struct {
 	messages, filtered metric.Int64Counter
 	filteredBy         metric.AddOption
 	duration, delay    metric.Float64Histogram
-	byResult           [results][]metric.AddOption
+	byResult           [state.Count][]metric.AddOption // nil for a state that is not counted
+	asRetried          []metric.AddOption
 	byConsumer         []metric.RecordOption
 
-	samplers  [results]sampler
-	announced atomic.Int64
-	floor     chan struct{}
+	duplicates, mismatches, retries sampler
+	announced                       atomic.Int64
+	announcing                      chan struct{} // held by the announced handler that is running
 }
 
 func newReporter(cfg Config) (*reporter, error) {
@@ -63,7 +43,7 @@ func newReporter(cfg Config) (*reporter, error) {
 		tracer:     cfg.TracerProvider.Tracer(scope),
 		spanKind:   []trace.SpanStartOption{trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attribute.String("pgonce.consumer", cfg.Consumer))},
 		byConsumer: []metric.RecordOption{metric.WithAttributeSet(attribute.NewSet(consumer))},
-		floor:      make(chan struct{}, 1),
+		announcing: make(chan struct{}, 1),
 	}
 	meter := cfg.MeterProvider.Meter(scope)
 	seconds := metric.WithExplicitBucketBoundaries(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
@@ -80,55 +60,59 @@ func newReporter(cfg Config) (*reporter, error) {
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
-	for res := applied; res < results; res++ {
-		r.byResult[res] = []metric.AddOption{metric.WithAttributeSet(attribute.NewSet(consumer, attribute.String("result", resultNames[res])))}
+	result := func(name string) []metric.AddOption {
+		options := []metric.AddOption{metric.WithAttributeSet(attribute.NewSet(consumer, attribute.String("result", name)))}
 		// A series that starts at zero lets an alert see its first increase.
-		r.count(context.Background(), res, 0)
+		r.messages.Add(context.Background(), 0, options...)
+		return options
+	}
+	r.asRetried = result("retried")
+	for _, s := range []state.State{state.Applied, state.Duplicate, state.Mismatch, state.Parked, state.Held, state.Ignored} {
+		r.byResult[s] = result(s.String())
 	}
 	return r, nil
 }
 
-func (r *reporter) count(ctx context.Context, res result, n int64) {
-	r.messages.Add(ctx, n, r.byResult[res]...)
-}
-
-// batch reports the items of a transaction that have a result.
-func (r *reporter) batch(ctx context.Context, batch []*item, began time.Time) {
+// batch reports the jobs of a transaction that have reached a final state.
+func (r *reporter) batch(ctx context.Context, jobs []*job, began time.Time) {
 	now := time.Now()
 	took := now.Sub(began)
 	debug, timed := r.log.Enabled(ctx, slog.LevelDebug), r.delay.Enabled(ctx)
-	var counts [results]int64
-	for _, it := range batch {
-		counts[it.result]++
-		switch it.result {
-		case pending, idle:
+	var counts [state.Count]int64
+	for _, j := range jobs {
+		if !j.State.Final() || j.State == state.Idle {
 			continue
-		case applied:
-			if timed && !it.Time.IsZero() {
-				r.delay.Record(ctx, max(0, now.Sub(it.Time).Seconds()), r.byConsumer...)
+		}
+		counts[j.State]++
+		m := &j.Item.Message
+		switch j.State {
+		case state.Applied:
+			if timed && !m.Time.IsZero() {
+				r.delay.Record(ctx, max(0, now.Sub(m.Time).Seconds()), r.byConsumer...)
 			}
-		case duplicate, mismatch:
-			r.duplicate(ctx, it, now)
-		case parked:
-			r.log.ErrorContext(ctx, "message parked; later messages of its key are held",
-				naming(&it.Message, "attempts", it.history.attempts, "error", it.setback.reason)...)
+		case state.Duplicate:
+			r.duplicate(ctx, j, &r.duplicates, "duplicate message skipped")
+		case state.Mismatch:
+			r.duplicate(ctx, j, &r.mismatches, "duplicate message skipped, but its payload differs: the producer may be reusing a biz ID")
+		case state.Parked:
+			r.log.ErrorContext(ctx, "message parked; later messages of its key are held", naming(m, "attempts", j.Attempts, "error", j.Verdict.Reason)...)
 		default:
 		}
 		if debug {
-			r.log.DebugContext(ctx, "message handled", naming(&it.Message, "result", resultNames[it.result], "took", took)...)
+			r.log.DebugContext(ctx, "message handled", naming(m, "result", j.State.String(), "took", took)...)
 		}
 	}
-	for res := applied; res < results; res++ {
-		if counts[res] > 0 {
-			r.count(ctx, res, counts[res])
+	for s, n := range counts {
+		if n > 0 && r.byResult[s] != nil {
+			r.messages.Add(ctx, n, r.byResult[s]...)
 		}
 	}
-	if counts[applied] > 0 {
+	if counts[state.Applied] > 0 {
 		r.duration.Record(ctx, took.Seconds(), r.byConsumer...)
 	}
 }
 
-func (r *reporter) turnedAway(ctx context.Context, duplicates []*item, began time.Time) {
+func (r *reporter) turnedAway(ctx context.Context, duplicates []*job, began time.Time) {
 	if len(duplicates) > 0 {
 		r.batch(ctx, duplicates, began)
 		r.filtered.Add(ctx, int64(len(duplicates)), r.filteredBy)
@@ -136,36 +120,30 @@ func (r *reporter) turnedAway(ctx context.Context, duplicates []*item, began tim
 	}
 }
 
-func (r *reporter) duplicate(ctx context.Context, it *item, now time.Time) {
-	unlogged, ok := r.samplers[it.result].allow(now)
-	if !ok {
-		return
+func (r *reporter) duplicate(ctx context.Context, j *job, s *sampler, text string) {
+	if unlogged, ok := s.allow(time.Now()); ok {
+		r.log.WarnContext(ctx, text, naming(&j.Item.Message, "first_applied", time.UnixMicro(j.Item.firstClaimed).UTC(), "unlogged", unlogged)...)
 	}
-	text := "duplicate message skipped"
-	if it.result == mismatch {
-		text = "duplicate message skipped, but its payload differs: the producer may be reusing a biz ID"
-	}
-	r.log.WarnContext(ctx, text, naming(&it.Message, "first_applied", time.UnixMicro(it.firstApplied).UTC(), "unlogged", unlogged)...)
 }
 
-func (r *reporter) retry(ctx context.Context, it *item, err error, took time.Duration) {
-	r.count(ctx, retried, 1)
+func (r *reporter) retry(ctx context.Context, j *job, err error, took time.Duration) {
+	r.messages.Add(ctx, 1, r.asRetried...)
 	level := slog.LevelDebug
-	unlogged, ok := r.samplers[retried].allow(time.Now())
+	unlogged, ok := r.retries.allow(time.Now())
 	if ok {
 		level = slog.LevelWarn
 	}
-	r.log.Log(ctx, level, "message failed and will be retried", naming(&it.Message,
-		"result", resultNames[retried], "took", took, "attempts", it.history.attempts, "error", describe(err), "unlogged", unlogged)...)
+	r.log.Log(ctx, level, "message failed and will be retried", naming(&j.Item.Message,
+		"result", "retried", "took", took, "attempts", j.Attempts, "error", describe(err), "unlogged", unlogged)...)
 }
 
-func (r *reporter) narrowed(ctx context.Context, messages int, err error) {
+func (r *reporter) rolledBack(ctx context.Context, messages int, err error) {
 	r.log.DebugContext(ctx, "shared transaction rolled back", "messages", messages, "error", describe(err))
 }
 
-func (r *reporter) abandoned(ctx context.Context, items []*item) {
+func (r *reporter) abandoned(ctx context.Context, jobs []*job) {
 	r.log.ErrorContext(ctx, "a handler ignores its context; its transaction is rolled back and its goroutine left behind",
-		naming(&items[0].Message, "messages", len(items))...)
+		naming(&jobs[0].Item.Message, "messages", len(jobs))...)
 }
 
 // announce names a handler's messages before it runs, so that the log shows
@@ -178,8 +156,8 @@ func (r *reporter) announce(ctx context.Context, messages []Message) (returned f
 	if r.announced.Load() < firstCalls && r.announced.Add(1) <= firstCalls {
 		level = slog.LevelInfo
 		select {
-		case r.floor <- struct{}{}:
-			returned = func() { <-r.floor }
+		case r.announcing <- struct{}{}:
+			returned = func() { <-r.announcing }
 		case <-time.After(turn):
 		}
 	}

@@ -5,9 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgtype"
-
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -28,44 +25,45 @@ func (in *Inbox) CleanUp(ctx context.Context) (removed int64, err error) {
 	if in.cfg.Retention < 0 {
 		return 0, nil
 	}
-	retention := in.cfg.Retention.Microseconds()
-	err = in.cleaningStep(ctx, in.sql.raiseHorizon, []any{in.cfg.Consumer, retention}, nil)
-	for after := (pgtype.Timestamptz{}); err == nil; {
-		var n int64
+	step, cancel := context.WithTimeout(ctx, statementTimeout)
+	pass, err := in.store.StartCleanup(step, in.cfg.Retention, in.cfg.Archive)
+	cancel()
+	if err == nil {
+		removed, err = removeAll(ctx, pass.RemoveClaims)
+	}
+	if err != nil {
+		return removed, fmt.Errorf("inbox %s: clean up: %w", in.cfg.Consumer, err)
+	}
+	return removed, nil
+}
+
+// removeAll calls removeBatch until nothing is left, and rests as long as it works.
+func removeAll(ctx context.Context, removeBatch func(context.Context) (int64, error)) (removed int64, err error) {
+	for {
 		began := time.Now()
-		if err = in.cleaningStep(ctx, in.sql.removeExpired, []any{in.cfg.Consumer, retention, in.cfg.Archive, after}, &n, &after); err != nil {
-			break
-		}
-		if removed += n; n == 0 {
-			return removed, nil
+		step, cancel := context.WithTimeout(ctx, statementTimeout)
+		n, err := removeBatch(step)
+		cancel()
+		if removed += n; err != nil || n == 0 {
+			return removed, err
 		}
 		if !pace.Sleep(ctx, time.Since(began)) {
-			err = ctx.Err()
+			return removed, ctx.Err()
 		}
 	}
-	return removed, fmt.Errorf("inbox %s: clean up: %w", in.cfg.Consumer, in.schema.Explain(err))
 }
 
-// cleaningStep commits one statement in one round trip, so that a cleaner that
-// freezes holds no lock. At READ COMMITTED cleaners cannot fail each other.
-func (in *Inbox) cleaningStep(ctx context.Context, statement string, args []any, into ...any) error {
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	var trip pgx.Batch
-	trip.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-	trip.Queue(statement, args...).QueryRow(func(row pgx.Row) error { return row.Scan(into...) })
-	trip.Queue("COMMIT")
-	return in.pool.SendBatch(ctx, &trip).Close()
-}
-
-func (r *run) keepClean(ctx context.Context) {
+func (in *Inbox) keepClean(ctx context.Context) {
 	for more := true; more; more = pace.Sleep(ctx, cleanEvery) {
-		removed, err := r.CleanUp(ctx)
+		removed, err := in.CleanUp(ctx)
+		if err == nil && in.cfg.Retention > 0 {
+			_, err = removeAll(ctx, func(ctx context.Context) (int64, error) { return in.store.RemoveMismatches(ctx, in.cfg.Retention) })
+		}
 		if removed > 0 {
-			r.report.log.DebugContext(ctx, "expired claims removed", "claims", removed)
+			in.report.log.DebugContext(ctx, "expired claims removed", "claims", removed)
 		}
 		if err != nil && ctx.Err() == nil {
-			r.report.log.WarnContext(ctx, "cleanup failed; consuming goes on", "error", describe(err))
+			in.report.log.WarnContext(ctx, "cleanup failed; consuming goes on", "error", describe(err))
 		}
 	}
 }

@@ -17,6 +17,14 @@ const (
 	digestPrefix = "#sha256:"
 )
 
+// Parts names a business operation. It has the fields of inbox.Identity.
+type Parts struct{ Source, Type, BizID, Occurrence string }
+
+// Stored returns the stored form of each part.
+func (p Parts) Stored() Parts {
+	return Parts{Stored(p.Source), Stored(p.Type), Stored(p.BizID), Stored(p.Occurrence)}
+}
+
 // Stored returns part itself where a text column can hold it, else its digest.
 // A part that looks like a digest is digested too, so none can pose as another.
 func Stored(part string) string {

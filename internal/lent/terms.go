@@ -1,4 +1,3 @@
-// Package lent wraps a transaction for a handler, who may use it but not end it.
 package lent
 
 import (
@@ -33,6 +32,10 @@ type Terms struct {
 	conn   *pgconn.PgConn
 	over   atomic.Bool // the connection may be someone else's by now
 	broken atomic.Bool // the handler tried to end the transaction
+
+	// changed is set once a statement was seen to change a setting, and
+	// changedForGood if that change would outlast the transaction.
+	changed, changedForGood atomic.Bool
 }
 
 // On returns the terms for one transaction on conn.
@@ -44,30 +47,33 @@ func (t *Terms) Lend(tx pgx.Tx) pgx.Tx { return &lentTx{Tx: tx, terms: t} }
 // Recall ends the handler's use of the transaction.
 func (t *Terms) Recall() { t.over.Store(true) }
 
-// Recalled reports whether Recall has been called.
-func (t *Terms) Recalled() bool { return t.over.Load() }
-
-// Refuse records an attempt to end the transaction, and returns its error.
-func (t *Terms) Refuse() error {
+// refuse records an attempt to end the transaction, and returns its error.
+func (t *Terms) refuse() error {
 	t.broken.Store(true)
 	return errEnded
 }
 
 var endsTransaction = regexp.MustCompile(`(?i)^(commit|end|abort|rollback)(\s+(work|transaction))?(\s+and(\s+no)?\s+chain)?\s*(;|$)`)
 
-// Allow vets a statement. It catches the mistake of sending COMMIT as text, and
+// allow vets a statement. It catches the mistake of sending COMMIT as text, and
 // is no parser: what slips through is noticed once the handler returns.
-func (t *Terms) Allow(sql string) error {
+func (t *Terms) allow(sql string) error {
 	if t.over.Load() {
 		return pgx.ErrTxClosed
 	}
 	// Outside a transaction the statement would commit by itself, with no claim.
 	if t.conn.TxStatus() == 'I' {
-		return t.Refuse()
+		return t.refuse()
 	}
 	sql = strings.TrimSpace(sql)
 	if sql != "" && strings.IndexByte("cCeEaArR", sql[0]) >= 0 && endsTransaction.MatchString(sql) {
-		return t.Refuse()
+		return t.refuse()
+	}
+	if changes, forGood := changesSettings(sql); changes {
+		t.changed.Store(true)
+		if forGood {
+			t.changedForGood.Store(true)
+		}
 	}
 	return nil
 }
@@ -91,7 +97,7 @@ func (t *Terms) Verdict() error {
 }
 
 func (tx *lentTx) Begin(ctx context.Context) (pgx.Tx, error) {
-	if err := tx.terms.Allow(""); err != nil {
+	if err := tx.terms.allow(""); err != nil {
 		return nil, err
 	}
 	nested, err := tx.Tx.Begin(ctx)
@@ -105,31 +111,31 @@ func (tx *lentTx) Commit(ctx context.Context) error   { return tx.end(ctx, tx.Tx
 func (tx *lentTx) Rollback(ctx context.Context) error { return tx.end(ctx, tx.Tx.Rollback) }
 
 func (tx *lentTx) end(ctx context.Context, end func(context.Context) error) error {
-	if err := tx.terms.Allow(""); err != nil {
+	if err := tx.terms.allow(""); err != nil {
 		return err
 	}
 	if !tx.savepoint {
-		return tx.terms.Refuse()
+		return tx.terms.refuse()
 	}
 	return end(ctx)
 }
 
 func (tx *lentTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
-	if err := tx.terms.Allow(sql); err != nil {
+	if err := tx.terms.allow(sql); err != nil {
 		return pgconn.CommandTag{}, err
 	}
 	return tx.Tx.Exec(ctx, sql, args...)
 }
 
 func (tx *lentTx) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
-	if err := tx.terms.Allow(sql); err != nil {
+	if err := tx.terms.allow(sql); err != nil {
 		return refusedRows{err: err}, err
 	}
 	return tx.Tx.Query(ctx, sql, args...)
 }
 
 func (tx *lentTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
-	if err := tx.terms.Allow(sql); err != nil {
+	if err := tx.terms.allow(sql); err != nil {
 		return refusedRows{err: err}
 	}
 	return tx.Tx.QueryRow(ctx, sql, args...)
@@ -137,25 +143,25 @@ func (tx *lentTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
 
 func (tx *lentTx) SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults {
 	for _, query := range batch.QueuedQueries {
-		if err := tx.terms.Allow(query.SQL); err != nil {
+		if err := tx.terms.allow(query.SQL); err != nil {
 			return pgx.FailedBatchResults(batch, err)
 		}
 	}
-	if err := tx.terms.Allow(""); err != nil {
+	if err := tx.terms.allow(""); err != nil {
 		return pgx.FailedBatchResults(batch, err)
 	}
 	return tx.Tx.SendBatch(ctx, batch)
 }
 
 func (tx *lentTx) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
-	if err := tx.terms.Allow(""); err != nil {
+	if err := tx.terms.allow(""); err != nil {
 		return 0, err
 	}
 	return tx.Tx.CopyFrom(ctx, table, columns, rows)
 }
 
 func (tx *lentTx) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
-	if err := tx.terms.Allow(sql); err != nil {
+	if err := tx.terms.allow(sql); err != nil {
 		return nil, err
 	}
 	return tx.Tx.Prepare(ctx, name, sql)

@@ -1,0 +1,177 @@
+package inbox
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/inbox/internal/state"
+	"github.com/pgonce/pgonce/internal/inboxstore"
+	"github.com/pgonce/pgonce/internal/lent"
+)
+
+// apply claims a batch of Queued jobs, holds those that must wait for their key,
+// runs the handlers of the rest, and commits.
+func (w *worker) apply(ctx context.Context) *failure {
+	if w.intercept() {
+		return nil
+	}
+	var c claimed
+	l, f := w.begin(ctx, w.batch.Jobs[0].Item.route.loanKind(), func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	if f != nil {
+		return f
+	}
+	defer l.Release(ctx)
+	if !w.passOn(&c) {
+		return nil
+	}
+	if f := w.carryOut(ctx, l, &c); f != nil {
+		return f
+	}
+	if w.run.screen != nil && w.batch.Jobs[0].State.Final() {
+		w.run.screen.remember(w.batch.Jobs, &c)
+	}
+	return nil
+}
+
+// intercept reports whether an operator has asked to park any of the batch.
+func (w *worker) intercept() (found bool) {
+	intercepts := *w.run.intercepts.Load()
+	if len(intercepts) == 0 {
+		return false
+	}
+	for _, j := range w.batch.Jobs {
+		if reason, ok := intercepts[j.Item.stored]; ok {
+			w.batch.Tell(j, state.Unusable{Reason: cmp.Or(reason, "parked by an operator")})
+			found = true
+		}
+	}
+	return found
+}
+
+// claimed is the claim of a batch, with a claim and a finding for each job.
+type claimed struct {
+	claims   []inboxstore.Claim
+	findings []inboxstore.Finding
+	// epoch is read only for a filter, or a source that keeps its place.
+	epoch int64
+}
+
+// claim adds the batch's claim to a round trip. Every claim goes this way.
+func (w *worker) claim(l *lent.Loan, trip *pgx.Batch, c *claimed) {
+	needsEpoch := w.run.screen != nil
+	c.claims = make([]inboxstore.Claim, len(w.batch.Jobs))
+	for i, j := range w.batch.Jobs {
+		c.claims[i] = j.Item.claim()
+		needsEpoch = needsEpoch || j.Item.hasEpoch
+	}
+	c.findings = w.in.store.Claim(trip, c.claims, l.ForeignEncoding())
+	if needsEpoch {
+		w.in.store.ReadEpoch(trip, &c.epoch)
+	}
+}
+
+// passOn tells the batch what its claim found, and reports whether the
+// transaction may go on.
+func (w *worker) passOn(c *claimed) (goOn bool) {
+	// Messages a and b were applied, a failover lost b, and the pool has
+	// reconnected unnoticed. Claiming c now would put it before b for good.
+	rewound := false
+	for _, j := range w.batch.Jobs {
+		if j.Item.hasEpoch && j.Item.epoch != c.epoch {
+			w.batch.Tell(j, state.WrongEpoch{})
+			rewound = true
+		}
+	}
+	return !rewound && w.batch.Claimed(func(i int) state.Claimed {
+		found := c.findings[i]
+		w.batch.Jobs[i].Item.firstClaimed = found.FirstClaimed
+		return state.Claimed{Duplicate: found.Duplicate(), Mismatch: found.Differs(c.claims[i].Hash), TooOld: found.TooOld, RowsAhead: found.RowsAhead}
+	}, time.Now())
+}
+
+// carryOut does what each job's IfCommitted calls for, and commits. It commits
+// even if all are duplicates: that is how it waits for the standby to have
+// their claims.
+func (w *worker) carryOut(ctx context.Context, l *lent.Loan, c *claimed) *failure {
+	var trip pgx.Batch
+	var fresh []*job
+	for i, j := range w.batch.Jobs {
+		switch j.IfCommitted {
+		case state.Applied:
+			fresh = append(fresh, j)
+		case state.Held:
+			w.in.store.SetAside(&trip, j.Item.toStore(), status(j))
+		case state.Mismatch:
+			w.in.store.NoteMismatch(&trip, c.claims[i], j.Item.origin)
+		default:
+		}
+	}
+	if f := w.send(ctx, l, &trip); f != nil {
+		return f
+	}
+	if len(fresh) > 0 {
+		return w.handleAndCommit(ctx, l, fresh)
+	}
+	if err := commit(ctx, l); err != nil {
+		return w.ownFailure(err)
+	}
+	w.batch.Committed()
+	return nil
+}
+
+func commit(ctx context.Context, l *lent.Loan) error {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	return l.Commit(ctx)
+}
+
+// setAside claims a Failing job and stores it, in a transaction apart from the
+// one that failed.
+func (w *worker) setAside(ctx context.Context, j *job) *failure {
+	if j.Refused() && w.run.tooManyKeys.Load() {
+		w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
+		return nil
+	}
+	var c claimed
+	l, f := w.begin(ctx, lent.ForOurselves, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	if f != nil {
+		return f
+	}
+	defer l.Release(ctx)
+	if !w.passOn(&c) {
+		return nil
+	}
+	if j.IfCommitted == state.Parked && j.Verdict.Mismatch {
+		var trip pgx.Batch
+		var first bool
+		w.in.store.NoteParkedMismatch(&trip, c.claims[0], j.Item.origin, &first)
+		if f := w.send(ctx, l, &trip); f != nil {
+			return f
+		}
+		if !first {
+			w.batch.Tell(j, state.ParkedBefore{})
+		}
+	}
+	if j.IfCommitted == state.Parked || j.IfCommitted == state.Postponed {
+		var trip pgx.Batch
+		var otherKeys int
+		if c.findings[0].RowsAhead == 0 {
+			w.in.store.CountFailingKeys(&trip, &otherKeys)
+		}
+		w.in.store.SetAside(&trip, j.Item.toStore(), status(j))
+		w.in.store.DropIntercept(&trip, j.Item.stored)
+		if f := w.send(ctx, l, &trip); f != nil {
+			return f
+		}
+		if otherKeys >= w.in.cfg.MaxFailingKeys {
+			w.run.tooManyKeys.Store(true)
+			w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
+			return nil
+		}
+	}
+	defer w.run.pollSoon()
+	return w.carryOut(ctx, l, &c)
+}

@@ -1,0 +1,93 @@
+package schedule
+
+import (
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/pgonce/pgonce/inbox/internal/state"
+)
+
+func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
+	t.Parallel()
+	rapid.Check(t, func(t *rapid.T) {
+		// A job's item is its place within its key.
+		s, now := New[int](state.Policy{}), time.Now()
+		classes := []*Class[int]{s.NewClass(1), s.NewClass(4), s.NewClass(16)}
+		sent, finished, taken := map[string]int{}, map[string]int{}, map[string]bool{}
+		var inFlight []*Batch[int]
+
+		take := func() bool {
+			b := &Batch[int]{}
+			if s.Take(b, now); len(b.Jobs) == 0 {
+				return false
+			}
+			next := map[string]int{}
+			for _, j := range b.Jobs {
+				key := j.Key().Key
+				require.False(t, taken[key], "a key is with two workers")
+				require.Equal(t, finished[key]+next[key], j.Item, "out of order")
+				require.Same(t, b.Jobs[0].Class, j.Class)
+				require.LessOrEqual(t, len(b.Jobs), j.Class.most)
+				require.True(t, j.ShareLimit == 0 || len(b.Jobs) <= j.ShareLimit)
+				next[key]++
+			}
+			for key := range next {
+				taken[key] = true
+			}
+			inFlight = append(inFlight, b)
+			return true
+		}
+		end := func(i int, o outcome) {
+			b := inFlight[i]
+			inFlight = slices.Delete(inFlight, i, i+1)
+			for _, j := range b.Jobs {
+				taken[j.Key().Key] = false
+				if j.ShareLimit = (len(b.Jobs) + 1) / 2; o == handled {
+					j.State = state.Applied
+					finished[j.Key().Key]++
+				}
+			}
+			b.outcome = o
+			s.Return(b, nil, now)
+		}
+
+		t.Repeat(map[string]func(*rapid.T){
+			"deliver": func(t *rapid.T) {
+				for range rapid.IntRange(1, 12).Draw(t, "records") {
+					key := strconv.Itoa(rapid.IntRange(0, 4).Draw(t, "key"))
+					s.Add("", key, &Job[int]{Item: sent[key], Class: classes[rapid.IntRange(0, 2).Draw(t, "class")]})
+					sent[key]++
+				}
+			},
+			"take": func(*rapid.T) { take() },
+			"return": func(t *rapid.T) {
+				if len(inFlight) > 0 {
+					end(rapid.IntRange(0, len(inFlight)-1).Draw(t, "worker"),
+						rapid.SampledFrom([]outcome{handled, nothingLearned, tooEarly, tooSlow, collided}).Draw(t, "outcome"))
+				}
+			},
+		})
+		for take() || len(inFlight) > 0 {
+			end(0, handled)
+		}
+		require.Equal(t, sent, finished)
+		require.Empty(t, s.queues)
+	})
+}
+
+func TestDeadlocksShrinkTransactionsAndRunThemOneAtATime(t *testing.T) {
+	t.Parallel()
+	z, now := &size{most: 100, current: 100}, time.Now()
+	z.begin(100)
+	z.end(100, collided, now)
+	require.Equal(t, 50, z.room(now))
+	z.begin(50)
+	require.Equal(t, 1, z.room(now))
+	z.end(50, handled, now)
+	require.Equal(t, 51, z.room(now))
+}

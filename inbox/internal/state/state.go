@@ -1,0 +1,118 @@
+// Package state is the state machine of one message. [Next] makes every
+// transition, and does no I/O. Package inbox has the diagram.
+package state
+
+import "time"
+
+// State says what is to be done next with a message, or what became of it.
+type State uint8
+
+const (
+	// Queued is to be claimed, and then handled.
+	Queued State = iota
+	// Failing is to be claimed, and then stored in inbox_aside with its Verdict.
+	Failing
+	// Due stands for the oldest row of a key in inbox_aside, which is to be read.
+	Due
+	// Loaded is that row, which is to be taken out of the table and handled.
+	Loaded
+	// FailingAgain is that row, which is to be updated with its Verdict.
+	FailingAgain
+
+	// Idle is the first of the final states: the key has no row that may run now.
+	Idle
+	// Rewound must come again from its source, because the database may have gone back.
+	Rewound
+	// Postponed is in inbox_aside, and will be retried from there.
+	Postponed
+	// Applied has had its handler's writes committed.
+	Applied
+	// Duplicate was claimed before.
+	Duplicate
+	// Mismatch was claimed before, with another payload.
+	Mismatch
+	// Parked is in inbox_aside, and waits for an operator.
+	Parked
+	// Held is in inbox_aside, behind an older message of its key.
+	Held
+	// Ignored is of a type that the consumer does not want.
+	Ignored
+
+	// Count is the number of states.
+	Count
+)
+
+var names = [Count]string{
+	"queued", "failing", "due", "loaded", "failing again",
+	"idle", "rewound", "postponed", "applied", "duplicate", "mismatch", "parked", "held", "ignored",
+}
+
+// String is the name that logs and metrics use.
+func (s State) String() string { return names[s] }
+
+// Final reports whether this process has no more to do with the message.
+func (s State) Final() bool { return s >= Idle }
+
+// Progress is all that is known of how a message has fared. The zero value is a
+// message that has just arrived.
+type Progress struct {
+	State State
+	// IfCommitted is the final state that the open transaction will give it.
+	// Between transactions, and where it must be rolled back, it is not final.
+	IfCommitted State
+	// Verdict belongs to the states Failing and FailingAgain.
+	Verdict Verdict
+
+	// Wait is how long its key must wait before the next step. Whatever means
+	// "this may not run yet" is expressed here.
+	Wait time.Duration
+	// StoppedBy is the cap that is the reason for Wait, if one is.
+	StoppedBy Cap
+	// ShareLimit, if set, is the most messages that it may share a transaction with.
+	ShareLimit int
+
+	// Attempts counts the failures that count against Policy.MaxAttempts. Tries
+	// counts its handler's failures in this process, the free ones too.
+	Attempts, Tries int
+
+	conflicts, disconnects int
+	forced                 bool // an operator accepts the risk of applying it twice
+	// How often MaxFailingKeys has kept it out of inbox_aside, and since when it does now.
+	refusals  int
+	refusedAt time.Time
+}
+
+// Refused reports that MaxFailingKeys has kept the message waiting already.
+func (p *Progress) Refused() bool { return !p.refusedAt.IsZero() }
+
+// Verdict is why a message goes to inbox_aside, or stays there.
+type Verdict struct {
+	Reason string
+	// Park waits for an operator. Otherwise the next attempt comes after Delay.
+	Park  bool
+	Delay time.Duration
+	// NeedsForce says that its identity may have been applied before.
+	NeedsForce bool
+	// Mismatch says that it has been, with another payload.
+	Mismatch bool
+
+	hopeless bool // running the handler again cannot help
+}
+
+// Cap is a limit on what inbox_aside holds.
+type Cap uint8
+
+// The caps are named after the settings.
+const (
+	NoCap Cap = iota
+	MaxHeldPerKey
+	MaxFailingKeys
+)
+
+// Policy has the settings of inbox.Config that transitions depend on.
+type Policy struct {
+	MaxAttempts    int
+	RetryDelay     time.Duration
+	MaxHeldPerKey  int
+	ParkMismatches bool
+}

@@ -1,0 +1,8 @@
+// Package inboxstore holds all SQL for the inbox's tables, as operations with
+// names. It decides nothing. Package inbox explains the protocol.
+//
+// Identities, topics and keys are given in their stored form (see package
+// identity), except in a [Message]. An operation that takes a *pgx.Batch only
+// adds itself to that round trip, and has filled in its results once the round
+// trip is done.
+package inboxstore

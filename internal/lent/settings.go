@@ -1,0 +1,55 @@
+package lent
+
+import (
+	"regexp"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+var (
+	// setStatement matches SET or RESET, after any comments, and captures the next word.
+	setStatement = regexp.MustCompile(`(?is)^(?:\s|--[^\n]*\n|/\*.*?\*/)*(?:re)?set\s+(\w*)`)
+	// lastArgumentTrue is how a call of set_config for one transaction ends.
+	lastArgumentTrue = regexp.MustCompile(`(?i),\s*true\s*\)`)
+)
+
+// changesSettings reports whether sql seems to change a setting, and whether
+// beyond the transaction. It is no parser, and a false alarm costs only speed.
+func changesSettings(sql string) (changes, forGood bool) {
+	if calls := strings.Count(sql, "set_config") + strings.Count(sql, "SET_CONFIG"); calls > 0 {
+		changes, forGood = true, len(lastArgumentTrue.FindAllStringIndex(sql, calls)) < calls
+	}
+	for statement := range strings.SplitSeq(sql, ";") {
+		if match := setStatement.FindStringSubmatch(statement); match != nil {
+			word := strings.ToLower(match[1])
+			changes, forGood = true, forGood || word != "local" && word != "constraints" && word != "transaction"
+		}
+	}
+	return changes, forGood
+}
+
+// settings holds the values of the settings whose change is noticed by its effect.
+type settings struct {
+	searchPath, role string
+	reported         [len(reportedNames)]string
+}
+
+// reportedNames are the settings whose changes the server reports unasked.
+var reportedNames = [...]string{
+	"session_authorization", "client_encoding", "DateStyle", "IntervalStyle", "TimeZone",
+	"standard_conforming_strings", "default_transaction_read_only", "application_name",
+}
+
+// showSettings yields the two values that currentSettings needs.
+const showSettings = `SHOW search_path; SHOW role`
+
+func currentSettings(conn *pgconn.PgConn, searchPath, role string) settings {
+	s := settings{searchPath: searchPath, role: role}
+	for i, name := range reportedNames {
+		s.reported[i] = conn.ParameterStatus(name)
+	}
+	return s
+}
+
+func (s *settings) sessionUser() string { return s.reported[0] }
