@@ -15,10 +15,9 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/place"
+	"github.com/pgonce/pgonce/internal/schema"
 )
-
-// leaveTimeout bounds leaving the group, which is only a courtesy.
-const leaveTimeout = 2 * time.Second
 
 var (
 	errTopicsChanged = errors.New("the topics have changed")
@@ -26,23 +25,27 @@ var (
 )
 
 // consumption is one run of a Source: a series of group memberships, each with
-// a fresh client, beside a watch on the cluster.
+// fresh clients, beside a watch on the cluster.
 type consumption struct {
 	*subscription
-	group   string
+	group string
+	// store is nil where the source runs without an inbox.
+	store   *place.Store
 	deliver func(context.Context, []inbox.Record)
 	log     *slog.Logger
 
 	// owed counts the records whose Done has not been called.
-	owed   atomic.Int64
-	joined atomic.Bool
-	// reach is the watch's last result, and membership the group's.
-	reach, membership pace.Trouble
-	// hiccup is the last error that sarama is retrying by itself. It reports no
-	// recovery, so one counts as over when it has not been repeated for a while.
-	hiccup atomic.Pointer[hiccup]
-	// complaints spaces out the log lines of all three.
-	complaints pace.Trouble
+	owed atomic.Int64
+	// joined is set once the source has joined its group, and started once it has begun to read a partition.
+	joined, started atomic.Bool
+	// reach is the watch's last result, membership the group's, and starting
+	// that of the search for where to read the assigned partitions.
+	reach, membership, starting pace.Trouble
+	// retrying is the last error that the client is retrying by itself. It reports
+	// no recovery, so one counts as over when it has not been repeated for a while.
+	retrying atomic.Pointer[datedError]
+	// complaints spaces out the log lines of all four, and storing those about checkpoints.
+	complaints, storing pace.Trouble
 
 	mu sync.Mutex
 	// readable are the topics that exist and are not forbidden.
@@ -51,23 +54,23 @@ type consumption struct {
 	interrupt context.CancelCauseFunc
 }
 
-type hiccup struct {
+type datedError struct {
 	err error
 	at  time.Time
 }
 
-func newConsumption(s *subscription, group string, deliver func(context.Context, []inbox.Record)) *consumption {
+func newConsumption(s *subscription, group string, store *place.Store, deliver func(context.Context, []inbox.Record)) *consumption {
 	return &consumption{
-		subscription: s, group: group, deliver: deliver,
+		subscription: s, group: group, store: store, deliver: deliver,
 		log: s.config.Logger.With("group", group), interrupt: func(error) {},
 	}
 }
 
 func (c *consumption) ready() error {
-	if err := cmp.Or(c.reach.Err(), c.membership.Err()); err != nil {
+	if err := cmp.Or(c.reach.Err(), c.membership.Err(), c.starting.Err()); err != nil {
 		return err
 	}
-	if last := c.hiccup.Load(); last != nil && time.Since(last.at) < metadataAge {
+	if last := c.retrying.Load(); last != nil && time.Since(last.at) < metadataAge {
 		return last.err
 	}
 	if !c.joined.Load() {
@@ -82,9 +85,17 @@ func (c *consumption) complain(err error) {
 	}
 }
 
+// noteRetry records an error that the client is retrying by itself.
+func (c *consumption) noteRetry(err error) {
+	err = explainFranz(err)
+	c.retrying.Store(&datedError{err: err, at: time.Now()})
+	c.complain(err)
+}
+
 // hopeless reports whether err is a mistake in the settings, met at the start.
 func (c *consumption) hopeless(err error) bool {
-	return !c.joined.Load() && isAny(err, ErrAccessDenied, sarama.ErrInvalidSessionTimeout, sarama.ErrInvalidGroupId)
+	return !c.joined.Load() && isAny(err, ErrAccessDenied, sarama.ErrInvalidSessionTimeout, sarama.ErrInvalidGroupId) ||
+		!c.started.Load() && schema.Misconfigured(err)
 }
 
 // run consumes until parent ends, and returns by deadline.
@@ -136,16 +147,15 @@ func (c *consumption) attempt(ctx, deadline context.Context) error {
 	}
 	life, cut := pace.Linger(ctx, shutdownTimeout)
 	defer cut()
-	// Once its connections are cut, sarama ends after a few short sleeps.
+	// A rollback on a silent database can outlast the deadline, and then ends by itself.
 	_, err := abandonable(deadline, func() (struct{}, error) {
-		m := &member{consumption: c, interrupt: interrupt}
-		return struct{}{}, m.run(ctx, life, cut, topics)
+		return struct{}{}, newMember(c, interrupt).run(ctx, life, cut, topics)
 	})
 	return err
 }
 
 // watch asks for the topics' metadata until ctx ends or the answer is hopeless.
-// It has a connection of its own, so that sarama's patience hides no stall.
+// It has a connection of its own, so that the clients' retries hide no stall.
 func (c *consumption) watch(ctx context.Context) error {
 	cluster := newCluster(c.config)
 	defer cluster.close()

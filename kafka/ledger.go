@@ -1,18 +1,20 @@
 package kafka
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/pgonce/pgonce/internal/place"
+)
 
 // ledger lists a partition's delivered records that may not be acknowledged
 // yet, in offset order. Finished ones leave it at once, so a slow record costs
 // one line however many pass it.
 type ledger struct {
-	// mark is told each offset before which everything is done.
-	mark func(offset int64)
 	// changed has a value after a record has finished.
 	changed chan struct{}
 
 	mu sync.Mutex
-	// ring closes the list. Its offset is the one after the last record delivered.
+	// ring closes the list. It resumes after the last record delivered.
 	ring line
 	ledgerState
 }
@@ -26,15 +28,23 @@ type ledgerState struct {
 
 type line struct {
 	prev, next *line
-	offset     int64
-	size       int
-	finished   bool
+	// resume is the position after the record that was delivered before this one.
+	resume   place.Position
+	size     int
+	finished bool
 }
 
-func newLedger(mark func(int64)) *ledger {
-	l := &ledger{mark: mark, changed: make(chan struct{}, 1)}
-	l.ring.prev, l.ring.next = &l.ring, &l.ring
+func newLedger(start place.Position) *ledger {
+	l := &ledger{changed: make(chan struct{}, 1)}
+	l.ring = line{prev: &l.ring, next: &l.ring, resume: start}
 	return l
+}
+
+// position returns the furthest point before which every record is done.
+func (l *ledger) position() place.Position {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ring.next.resume
 }
 
 func (l *ledger) state() ledgerState {
@@ -50,8 +60,8 @@ func (l *ledger) open(records []fetched) []line {
 	defer l.mu.Unlock()
 	for i := range records {
 		added := &lines[i]
-		*added = line{prev: l.ring.prev, next: &l.ring, offset: records[i].offset, size: records[i].size}
-		added.prev.next, l.ring.prev, l.ring.offset = added, added, added.offset+1
+		*added = line{prev: l.ring.prev, next: &l.ring, resume: l.ring.resume, size: records[i].size}
+		added.prev.next, l.ring.prev, l.ring.resume = added, added, records[i].after
 		l.records++
 		l.bytes += added.size
 	}
@@ -59,7 +69,7 @@ func (l *ledger) open(records []fetched) []line {
 }
 
 // finish reports whether this was the line's first outcome. A line that failed
-// stays in the list, so that no mark ever passes it.
+// stays in the list, so that the position never passes it.
 func (l *ledger) finish(done *line, err error) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -71,16 +81,18 @@ func (l *ledger) finish(done *line, err error) bool {
 	l.bytes -= done.size
 	if err == nil {
 		done.prev.next, done.next.prev = done.next, done.prev
-		if done.prev == &l.ring {
-			l.mark(done.next.offset)
-		}
 		done.prev, done.next = nil, nil
 	} else if l.givenUp == nil {
 		l.givenUp = err
 	}
+	nudge(l.changed)
+	return true
+}
+
+// nudge wakes whoever waits on a channel with room for one value.
+func nudge(waiter chan<- struct{}) {
 	select {
-	case l.changed <- struct{}{}:
+	case waiter <- struct{}{}:
 	default:
 	}
-	return true
 }

@@ -7,22 +7,27 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/pgonce/pgonce/internal/place"
 )
 
-func TestLedgerMarksExactlyTheFinishedPrefix(t *testing.T) {
+func TestLedgerPositionIsExactlyTheFinishedPrefix(t *testing.T) {
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
 		var (
-			marked, next, end int64
-			lines             []*line
-			outcomes          = map[*line]error{}
+			next     int64
+			ends     []place.Position
+			lines    []*line
+			outcomes = map[*line]error{}
 		)
-		l := newLedger(func(offset int64) { marked = offset })
+		l := newLedger(place.Position{})
 		t.Repeat(map[string]func(*rapid.T){
 			"deliver": func(t *rapid.T) {
 				var records []fetched
 				for _, hole := range rapid.SliceOfN(rapid.Int64Range(0, 3), 1, 4).Draw(t, "holes") {
-					records, next = append(records, fetched{offset: next + hole, size: 10}), next+hole+1
+					next += hole + 1
+					after := place.Position{Offset: next, LeaderEpoch: int32(next / 4)}
+					records, ends = append(records, fetched{after: after, size: 10}), append(ends, after)
 				}
 				opened := l.open(records)
 				for i := range opened {
@@ -46,16 +51,14 @@ func TestLedgerMarksExactlyTheFinishedPrefix(t *testing.T) {
 					err, finished := outcomes[candidate]
 					return !finished || err != nil
 				})
-				if blocker >= 0 {
-					require.LessOrEqual(t, marked, lines[blocker].offset)
-				} else {
+				if blocker < 0 {
 					blocker = len(lines)
-					require.Equal(t, next, marked)
 				}
+				var want place.Position
 				if blocker > 0 {
-					end = lines[blocker-1].offset + 1
+					want = ends[blocker-1]
 				}
-				require.GreaterOrEqual(t, marked, end)
+				require.Equal(t, want, l.position())
 				require.Equal(t, 10*(len(lines)-len(outcomes)), l.state().bytes)
 			},
 		})

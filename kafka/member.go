@@ -3,210 +3,186 @@ package kafka
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
-	"os"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/IBM/sarama"
+	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/place"
 )
 
-// member is one membership of the group, through any number of rebalances. It
-// is sarama's ConsumerGroupHandler.
+// leaveTimeout bounds leaving the group, which is only a courtesy.
+const leaveTimeout = 2 * time.Second
+
+// member is one membership of the group, through any number of rebalances.
+//
+// One client takes part in the group and fetches nothing. The fetcher has
+// another, which reads the partitions that it is told to. So a partition can
+// stop, wait for the database and start at another offset without a rebalance.
 type member struct {
 	*consumption
+	// interrupt ends the membership.
 	interrupt context.CancelCauseFunc
-	client    sarama.Client
-	consumer  sarama.ConsumerGroup
+	client    *kgo.Client
+	fetcher   *fetcher
 	// share is each assigned partition's part of the buffer, in bytes.
-	share int
-	// stumbled is set by an error since the last rebalance.
-	stumbled atomic.Bool
-	// assigned is set between rebalances, when every reply is due promptly.
-	assigned atomic.Bool
+	share atomic.Int64
+	// toStart has a value when a partition may be without a reader.
+	toStart chan struct{}
+	// checkpointing has a value while a checkpoint runs.
+	checkpointing chan struct{}
+
+	mu       sync.Mutex
+	assigned map[place.Partition]*assignment
 }
 
-// run returns why the membership ended. Its connections last for life.
-func (m *member) run(ctx, life context.Context, cut func(), topics []string) error {
-	settings, err := m.config.sarama(life)
+// assignment is a partition for as long as the group leaves it with this member.
+type assignment struct {
+	place.Partition
+	ctx    context.Context
+	revoke context.CancelFunc
+	// reader is the latest, and nil before the first. member.mu guards the field.
+	reader *reader
+}
+
+func newMember(c *consumption, interrupt context.CancelCauseFunc) *member {
+	return &member{
+		consumption: c, interrupt: interrupt, assigned: map[place.Partition]*assignment{},
+		toStart: make(chan struct{}, 1), checkpointing: make(chan struct{}, 1),
+	}
+}
+
+// run returns why the membership ended. Its connections last for life, which cut ends.
+func (m *member) run(ctx, life context.Context, cut func(), topics []string) (err error) {
+	if m.fetcher, err = newFetcher(life, m); err != nil {
+		return err
+	}
+	defer m.fetcher.client.Close()
+
+	session := m.options.SessionTimeout
+	m.client, err = m.config.franz(life, func() time.Duration { return 0 },
+		kgo.ConsumerGroup(m.group), kgo.ConsumeTopics(topics...), kgo.Balancers(m.balancers()...), kgo.DisableAutoCommit(),
+		kgo.SessionTimeout(session), kgo.HeartbeatInterval(min(session/4, time.Second)),
+		// The broker answers a join only when every member has drained or expired.
+		kgo.RebalanceTimeout(max(session, drainTimeout)+checkpointTimeout+time.Second),
+		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, added map[string][]int32) { m.assign(ctx, added) }),
+		kgo.OnPartitionsRevoked(func(_ context.Context, _ *kgo.Client, gone map[string][]int32) { m.release(life, gone, true) }),
+		kgo.OnPartitionsLost(func(_ context.Context, _ *kgo.Client, gone map[string][]int32) { m.release(life, gone, false) }),
+		kgo.AdjustFetchOffsetsFn(func(context.Context, map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
+			return nil, nil // Given no offsets, this client fetches nothing.
+		}))
 	if err != nil {
 		return err
 	}
-	setSessionTimeout(settings, m.options.SessionTimeout)
-	settings.Net.Proxy.Dialer = watchedDialer{dial: settings.Net.Proxy.Dialer.Dial, member: m}
-	settings.Metadata.AllowAutoTopicCreation = false
-	settings.ChannelBufferSize = 1024
-	settings.Consumer.Fetch.MaxBytes = 16 << 20
-	// A fetch returns as soon as there is a record. This is how long a resumed
-	// partition, a heartbeat or a commit can be kept waiting behind an idle one.
-	settings.Consumer.MaxWaitTime = 100 * time.Millisecond
-	if m.client, err = sarama.NewClient(m.config.Brokers, settings); err != nil {
-		return err
-	}
-	defer func() { _ = m.client.Close() }()
-	if m.consumer, err = sarama.NewConsumerGroupFromClient(m.group, m.client); err != nil {
-		return err
-	}
-	var listener sync.WaitGroup
-	listener.Go(func() { m.listen(ctx) })
-	defer func() {
-		defer time.AfterFunc(leaveTimeout, cut).Stop()
-		_ = m.consumer.Close()
-		listener.Wait()
-	}()
 
-	waits := pace.Backoff(100*time.Millisecond, 5*time.Second)
-	for ctx.Err() == nil {
-		if err := m.consumer.Consume(ctx, topics, m); err != nil && ctx.Err() == nil {
-			return err
-		}
-		// A partition that cannot be opened ends each session at once, with no error here.
-		if m.stumbled.Swap(false) {
-			pace.Sleep(ctx, waits.NextBackOff())
-		} else {
-			waits.Reset()
-		}
-	}
+	var loops sync.WaitGroup
+	loops.Go(func() { m.fetcher.run(ctx) })
+	loops.Go(func() { m.keepStarting(ctx) })
+	loops.Go(func() { m.keepCheckpointing(ctx) })
+	m.listen(ctx)
+
+	// Closing the client would release the partitions too, but only after a join
+	// that is under way, which a cooperative member reads on through.
+	m.stopReading(life, m.unassign(func(place.Partition) bool { return true }), true)
+	defer time.AfterFunc(leaveTimeout, cut).Stop()
+	m.client.Close()
+	cut()
+	loops.Wait()
 	return context.Cause(ctx)
 }
 
-// listen takes the errors that sarama retries by itself.
+// balancers lists the strategies on offer, the favourite first. A group needs
+// one that every member offers, also members that are not pgonce.
+func (m *member) balancers() []kgo.GroupBalancer {
+	eager := []kgo.GroupBalancer{kgo.RangeBalancer(), kgo.RoundRobinBalancer(), kgo.StickyBalancer()}
+	if m.options.Cooperative {
+		return slices.Insert(eager, 0, kgo.CooperativeStickyBalancer())
+	}
+	return eager
+}
+
+// listen takes the group's errors until ctx ends. The client joins again by itself.
 func (m *member) listen(ctx context.Context) {
-	for err := range m.consumer.Errors() {
-		if ctx.Err() != nil || isAny(err, sarama.ErrRebalanceInProgress, sarama.ErrIllegalGeneration, sarama.ErrUnknownMemberId) {
-			continue
-		}
-		if err = explain(err); errors.Is(err, ErrAccessDenied) {
-			// Only a new client reads a PLAIN password again.
-			m.interrupt(err)
-			continue
-		}
-		m.stumbled.Store(true)
-		m.hiccup.Store(&hiccup{err: err, at: time.Now()})
-		m.complain(err)
+	for ctx.Err() == nil {
+		m.client.PollFetches(ctx).EachError(func(_ string, _ int32, err error) {
+			ended, ok := errors.AsType[*kgo.ErrGroupSession](err)
+			if !ok {
+				return
+			}
+			if err = explainFranz(ended.Err); m.hopeless(err) {
+				m.interrupt(err)
+				return
+			}
+			m.membership.Fail(err)
+			m.complain(err)
+		})
 	}
 }
 
-func (m *member) Setup(session sarama.ConsumerGroupSession) error {
-	if !m.options.StartAt.IsZero() {
-		if err := m.seek(session); err != nil {
-			return fmt.Errorf("find the offsets for StartAt: %w", err)
+func (m *member) assign(ctx context.Context, added map[string][]int32) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for topic, numbers := range added {
+		for _, number := range numbers {
+			if p := (place.Partition{Topic: topic, Number: number}); m.assigned[p] == nil {
+				ctx, revoke := context.WithCancel(ctx)
+				m.assigned[p] = &assignment{Partition: p, ctx: ctx, revoke: revoke}
+			}
 		}
 	}
-	partitions := 0
-	for _, numbers := range session.Claims() {
-		partitions += len(numbers)
-	}
-	m.share = max(m.options.BufferBytes/max(partitions, 1), 1)
-	// A pause outlives the session that asked for it.
-	m.consumer.ResumeAll()
-	m.assigned.Store(true)
+	m.shareBuffer()
 	m.joined.Store(true)
 	m.membership.Clear()
-	m.log.Debug("joined the consumer group", "partitions", partitions)
-	return nil
+	m.log.Debug("joined the consumer group", "partitions", len(m.assigned))
+	nudge(m.toStart)
 }
 
-func (m *member) Cleanup(sarama.ConsumerGroupSession) error {
-	m.assigned.Store(false)
-	return nil
+func (m *member) shareBuffer() {
+	m.share.Store(int64(max(m.options.BufferBytes/max(len(m.assigned), 1), 1)))
 }
 
-type watchedDialer struct {
-	dial   func(network, addr string) (net.Conn, error)
-	member *member
+// release gives up partitions. inGroup is false if the group has dropped this
+// member, whose offsets Kafka would then refuse.
+func (m *member) release(ctx context.Context, gone map[string][]int32, inGroup bool) {
+	m.stopReading(ctx, m.unassign(func(p place.Partition) bool { return slices.Contains(gone[p.Topic], p.Number) }), inGroup)
 }
 
-func (d watchedDialer) Dial(network, addr string) (net.Conn, error) {
-	conn, err := d.dial(network, addr)
-	if err != nil {
-		return nil, err
+// unassign ends the assignments that match, and returns their readers.
+func (m *member) unassign(match func(place.Partition) bool) (readers []*reader) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	maps.DeleteFunc(m.assigned, func(p place.Partition, a *assignment) bool {
+		if !match(p) {
+			return false
+		}
+		if a.revoke(); a.reader != nil {
+			readers = append(readers, a.reader)
+		}
+		return true
+	})
+	m.shareBuffer()
+	return readers
+}
+
+// stopReading waits for readers that have been told to stop, and saves their progress.
+func (m *member) stopReading(ctx context.Context, readers []*reader, inGroup bool) {
+	for _, r := range readers {
+		<-r.ended
 	}
-	return watchedConn{Conn: conn, member: d.member}, nil
+	m.checkpoint(ctx, readers, inGroup)
 }
 
-// watchedConn ends the membership when a reply is overdue. sarama has a single
-// timeout, long enough for a rebalance, and would wait it out on each silent
-// connection in turn.
-type watchedConn struct {
-	net.Conn
-	member *member
-}
-
-func (c watchedConn) Read(p []byte) (int, error) {
-	if c.member.assigned.Load() {
-		_ = c.SetReadDeadline(time.Now().Add(networkTimeout))
-	}
-	n, err := c.Conn.Read(p)
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		silence := fmt.Errorf("broker %s has gone silent", c.RemoteAddr())
-		c.member.membership.Fail(silence)
-		c.member.interrupt(silence)
-	}
-	return n, err
-}
-
-// seek marks the offset of StartAt in each assigned partition that has none.
-func (m *member) seek(session sarama.ConsumerGroupSession) error {
-	committed, err := committedOffsets(m.client, m.group, session.Claims())
-	if err != nil {
-		return err
-	}
-	for topic, partitions := range committed {
-		for partition, offset := range partitions {
-			if offset >= 0 {
-				continue
-			}
-			// The end is read first, so that a record which arrives in between is not skipped.
-			end, err := m.client.GetOffset(topic, partition, sarama.OffsetNewest)
-			if err != nil {
-				return err
-			}
-			if offset, err = m.client.GetOffset(topic, partition, m.options.StartAt.UnixMilli()); err != nil {
-				return err
-			}
-			if offset < 0 {
-				offset = end
-			}
-			session.MarkOffset(topic, partition, offset, "")
+// readers returns the latest reader of each assigned partition that has had one.
+func (m *member) readers() (readers []*reader) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, a := range m.assigned {
+		if a.reader != nil {
+			readers = append(readers, a.reader)
 		}
 	}
-	return nil
-}
-
-// committedOffsets returns a group's offset in each partition, or -1.
-func committedOffsets(client sarama.Client, group string, partitions map[string][]int32) (map[string]map[int32]int64, error) {
-	offsets := map[string]map[int32]int64{}
-	if len(partitions) == 0 {
-		return offsets, nil
-	}
-	coordinator, err := client.Coordinator(group)
-	if err != nil {
-		return nil, err
-	}
-	response, err := coordinator.FetchOffset(sarama.NewOffsetFetchRequest(client.Config().Version, group, partitions))
-	if err != nil {
-		return nil, err
-	}
-	if !errors.Is(response.Err, sarama.ErrNoError) {
-		return nil, response.Err
-	}
-	for topic, numbers := range partitions {
-		offsets[topic] = map[int32]int64{}
-		for _, partition := range numbers {
-			block := response.GetBlock(topic, partition)
-			if block == nil {
-				return nil, sarama.ErrIncompleteResponse
-			}
-			if !errors.Is(block.Err, sarama.ErrNoError) {
-				return nil, block.Err
-			}
-			offsets[topic][partition] = block.Offset
-		}
-	}
-	return offsets, nil
+	return readers
 }

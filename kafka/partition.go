@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
-	"github.com/IBM/sarama"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/place"
 )
 
 const (
@@ -24,148 +26,193 @@ const (
 	recordOverhead = 512
 )
 
-// reader moves one assigned partition's records to the inbox.
-//
-// It always empties sarama's channel and pauses the partition when it has
-// enough. Leaving the channel full would hold up the broker's other partitions,
-// which share a fetch.
+// reader moves one partition's records to the inbox, from one starting position
+// on. To go back, it ends, and the member starts another.
 type reader struct {
-	*member
-	session sarama.ConsumerGroupSession
-	claim   sarama.ConsumerGroupClaim
-	ledger  *ledger
+	member *member
+	start  place.Place
+	ledger *ledger
+	// stop ends the context under which the records are delivered.
+	stop context.CancelCauseFunc
+	// ended is closed once the reader no longer waits for any record.
+	ended chan struct{}
 
+	// These are for checkpoints, of which one runs at a time.
+	storedUnder       place.Group
+	lease             place.Lease
+	stored, committed place.Position
+
+	mu sync.Mutex
 	// waiting is fetched and not yet delivered.
 	waiting      []fetched
 	waitingBytes int
-	batch        []inbox.Record
 	paused       bool
-	started      bool
+	// noMore is why the reader takes no further records from the fetcher.
+	noMore error
 }
 
 type fetched struct {
 	record inbox.Record
-	offset int64
-	size   int
+	// after is the position that follows the record.
+	after place.Position
+	size  int
+	// marker is set for the end of a transaction, which only takes up an offset.
+	marker bool
 }
 
-func (m *member) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
-	r := &reader{member: m, session: session, claim: claim}
-	r.ledger = newLedger(func(offset int64) { session.MarkOffset(claim.Topic(), claim.Partition(), offset, "") })
-	ctx, revoke := context.WithCancel(session.Context())
-	r.read(ctx)
-	revoke()
+func (r *reader) hasEnded() bool {
+	select {
+	case <-r.ended:
+		return true
+	default:
+		return false
+	}
+}
 
-	r.waiting = nil
-	timeout := time.NewTimer(drainTimeout)
-	defer timeout.Stop()
+// run delivers records until ctx ends or it cannot go on, and then waits a while for their outcomes.
+func (r *reader) run(ctx context.Context) {
+	r.stop(r.read(ctx))
+	r.member.fetcher.remove(r)
+	r.mu.Lock()
+	r.waiting, r.noMore = nil, context.Cause(ctx)
+	r.setPaused(false) // A pause would outlive this reader.
+	r.mu.Unlock()
+
+	timeout := time.After(drainTimeout)
 	for r.ledger.state().records > 0 {
 		select {
 		case <-r.ledger.changed:
-		case <-timeout.C:
-			m.log.Warn("giving up a partition whose records are still being handled; they will come again",
-				"topic", claim.Topic(), "partition", claim.Partition())
-			return nil
+		case <-timeout:
+			r.member.log.Warn("giving up a partition whose records are still being handled; they will come again",
+				"topic", r.start.Topic, "partition", r.start.Number)
+			return
 		}
 	}
-	return nil
 }
 
-func (r *reader) read(ctx context.Context) {
-	messages := r.claim.Messages()
+// read returns why it has stopped.
+func (r *reader) read(ctx context.Context) error {
+	var batch []inbox.Record
 	for {
 		select {
 		case <-ctx.Done():
-			return
 		case <-r.ledger.changed:
-		case message, open := <-messages:
-			if !open {
-				return
-			}
-			r.receive(message)
-			for range len(messages) {
-				// sarama takes from the channel only after ConsumeClaim has returned.
-				r.receive(<-messages)
-			}
 		}
 		state := r.ledger.state()
 		if ctx.Err() != nil {
-			return
+			return ctx.Err()
 		}
 		if state.givenUp != nil {
-			// Only a new session reads from the committed offset again.
-			r.interrupt(fmt.Errorf("a record of %s/%d was given up: %w", r.claim.Topic(), r.claim.Partition(), state.givenUp))
-			return
+			return fmt.Errorf("a record was given up: %w", state.givenUp)
 		}
-		r.throttle(state.bytes)
-		r.hand(ctx, state)
+		var err error
+		if batch, err = r.take(batch[:0], state); err != nil {
+			return err
+		}
+		if len(batch) > 0 {
+			r.member.deliver(ctx, batch)
+			clear(batch)
+		}
 	}
 }
 
-func (r *reader) receive(message *sarama.ConsumerMessage) {
-	if !r.started && r.claim.InitialOffset() == sarama.OffsetOldest {
-		// If the topic was made anew, the group's old offset is beyond its end,
-		// and sarama would ignore every lower mark.
-		r.session.ResetOffset(message.Topic, message.Partition, message.Offset, "")
+// receive is called by the fetcher.
+func (r *reader) receive(records []*kgo.Record) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.noMore != nil {
+		return
 	}
-	r.started = true
-	f := convert(message)
-	r.waiting, r.waitingBytes = append(r.waiting, f), r.waitingBytes+f.size
+	for _, record := range records {
+		f := convert(record)
+		r.waiting, r.waitingBytes = append(r.waiting, f), r.waitingBytes+f.size
+	}
+	r.pauseIfFull()
+	nudge(r.ledger.changed)
 }
 
-// hand delivers as many waiting records as the bounds allow. One always fits
-// when none is outstanding.
-func (r *reader) hand(ctx context.Context, state ledgerState) {
-	n := 0
-	for ; n < len(r.waiting) && state.records+n < maxOutstanding && state.bytes < r.share; n++ {
+// expectNoMore has the reader end once what it holds is done. Those records may
+// be the only copies left.
+func (r *reader) expectNoMore(reason error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.noMore == nil {
+		r.noMore = reason
+		r.setPaused(true)
+		nudge(r.ledger.changed)
+	}
+}
+
+// take adds to batch as many waiting records as the bounds allow. One always fits
+// when none is outstanding. It fails if there will never be another.
+func (r *reader) take(batch []inbox.Record, state ledgerState) ([]inbox.Record, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.noMore != nil && len(r.waiting) == 0 && state.records == 0 {
+		return nil, r.noMore
+	}
+	n, share := 0, int(r.member.share.Load())
+	for ; n < len(r.waiting) && state.records+n < maxOutstanding && state.bytes < share; n++ {
 		state.bytes += r.waiting[n].size
 		r.waitingBytes -= r.waiting[n].size
 	}
-	if n == 0 {
-		return
-	}
 	// The closures must not hold the reader, which a stuck handler would keep alive.
-	ledger, owed := r.ledger, &r.owed
-	owed.Add(int64(n))
+	ledger, owed := r.ledger, &r.member.owed
 	lines := ledger.open(r.waiting[:n])
 	for i := range lines {
 		record, line := r.waiting[i].record, &lines[i]
+		if r.waiting[i].marker {
+			ledger.finish(line, nil)
+			continue
+		}
 		record.Done = func(err error) {
 			if ledger.finish(line, err) {
 				owed.Add(-1)
 			}
 		}
-		r.batch = append(r.batch, record)
+		batch = append(batch, record)
 	}
+	owed.Add(int64(len(batch)))
 	clear(r.waiting[:n])
 	if n == len(r.waiting) {
 		r.waiting = r.waiting[:0]
 	} else {
 		r.waiting = r.waiting[n:]
 	}
-	r.deliver(ctx, r.batch)
-	clear(r.batch)
-	r.batch = r.batch[:0]
+	r.pauseIfFull()
+	return batch, nil
 }
 
-func (r *reader) throttle(outstandingBytes int) {
-	full := len(r.waiting) >= maxWaiting || r.waitingBytes+outstandingBytes >= r.share
-	if full == r.paused {
+func (r *reader) pauseIfFull() {
+	bytes := r.waitingBytes + r.ledger.state().bytes
+	r.setPaused(r.noMore != nil || len(r.waiting) >= maxWaiting || int64(bytes) >= r.member.share.Load())
+}
+
+func (r *reader) setPaused(paused bool) {
+	if paused == r.paused {
 		return
 	}
-	r.paused = full
-	partition := map[string][]int32{r.claim.Topic(): {r.claim.Partition()}}
-	if full {
-		r.consumer.Pause(partition)
+	r.paused = paused
+	partition := map[string][]int32{r.start.Topic: {r.start.Number}}
+	if paused {
+		r.member.fetcher.client.PauseFetchPartitions(partition)
 	} else {
-		r.consumer.Resume(partition)
+		r.member.fetcher.client.ResumeFetchPartitions(partition)
 	}
 }
 
 // convert copies a message out of its fetch response, which one slow record
 // would otherwise keep in memory whole. Its strings share one allocation. Of
 // headers with one name the last wins, as in Kafka's own client.
-func convert(message *sarama.ConsumerMessage) fetched {
+func convert(message *kgo.Record) fetched {
+	after := place.Position{Offset: message.Offset + 1, LeaderEpoch: message.LeaderEpoch}
+	if message.Attrs.IsControl() {
+		return fetched{after: after, marker: true}
+	}
+	timestamp := message.Timestamp
+	if timestamp.UnixMilli() < 0 { // how Kafka says that there is none
+		timestamp = time.Time{}
+	}
 	length := len(message.Key) + len(message.Topic) + 32
 	for _, header := range message.Headers {
 		length += len(header.Key) + len(header.Value)
@@ -178,7 +225,7 @@ func convert(message *sarama.ConsumerMessage) fetched {
 	}
 	headers := make(map[string]string, len(message.Headers))
 	for _, header := range message.Headers {
-		headers[keep(header.Key)] = keep(header.Value)
+		headers[keep([]byte(header.Key))] = keep(header.Value)
 	}
 	origin := append(make([]byte, 0, 288), message.Topic...)
 	origin = strconv.AppendInt(append(origin, '/'), int64(message.Partition), 10)
@@ -186,9 +233,9 @@ func convert(message *sarama.ConsumerMessage) fetched {
 	return fetched{
 		record: inbox.Record{
 			Topic: message.Topic, Key: keep(message.Key), Headers: headers,
-			Payload: bytes.Clone(message.Value), Time: message.Timestamp, Origin: keep(origin),
+			Payload: bytes.Clone(message.Value), Time: timestamp, Origin: keep(origin),
 		},
-		offset: message.Offset,
-		size:   recordOverhead + length + len(message.Value),
+		after: after,
+		size:  recordOverhead + length + len(message.Value),
 	}
 }

@@ -12,13 +12,15 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/place"
 )
 
 const (
 	// drainTimeout is how long a partition that is being given up waits for Done calls.
-	drainTimeout = 6200 * time.Millisecond
-	// shutdownTimeout leaves time after that to commit offsets and leave the group.
-	shutdownTimeout = 7500 * time.Millisecond
+	drainTimeout = 4500 * time.Millisecond
+	// shutdownTimeout leaves time after that to store places, commit offsets and
+	// leave the group. The inbox waits half a second longer for its source.
+	shutdownTimeout = 6 * time.Second
 )
 
 var _ inbox.Source = (*Source)(nil)
@@ -29,9 +31,9 @@ type SourceConfig struct {
 	Topics []string
 	// Group is the consumer group. The default is the inbox's consumer name.
 	Group string
-	// StartAt is where to begin in a partition for which the group has no
-	// offset: at its first record from that time on, else at its end. The
-	// default is the earliest record. Existing offsets are always kept.
+	// StartAt is where to begin in a partition that the group has never read:
+	// at its first record from that time on, else at its end. The default is
+	// the earliest record. A group's offset or a stored place always wins.
 	StartAt time.Time
 	// SessionTimeout is how long a dead member keeps its partitions. The default
 	// is 10 seconds; a stock broker accepts 6 seconds to 30 minutes.
@@ -40,6 +42,10 @@ type SourceConfig struct {
 	// shared evenly by the assigned partitions. Fetches under way may add about
 	// 2 MiB to each share. The default is 64 MiB.
 	BufferBytes int
+	// Cooperative makes a rebalance stop only the partitions that move, instead
+	// of all. It takes effect once every member of the group has it, so it can
+	// be turned on in one rolling update.
+	Cooperative bool
 }
 
 // Source reads topics for an inbox, as a member of a consumer group.
@@ -48,8 +54,8 @@ type Source struct {
 	running atomic.Pointer[consumption]
 }
 
-// subscription is a Source's checked arguments. Two pointers deep, the secrets
-// are out of reach of every fmt verb.
+// subscription is a Source's checked arguments. config stays behind a second
+// pointer, because fmt follows only the first. So printing a Source never shows a password.
 type subscription struct {
 	config  *Config
 	options SourceConfig
@@ -98,15 +104,15 @@ func (s *Source) Ready() error {
 	return errors.New("the Kafka source is not running")
 }
 
-// Consume implements [inbox.Source]. It returns within 8 seconds of the end of
-// ctx. Until it has first joined its group, wrong credentials are an error that
-// wraps [ErrAccessDenied]; later it waits for them to be mended.
+// Consume implements [inbox.Source]. It returns about 6 seconds at most after
+// the end of ctx. Until it has first joined its group, wrong credentials are an
+// error that wraps [ErrAccessDenied]; later it waits for them to be mended.
 func (s *Source) Consume(ctx context.Context, consumer string, deliver func(context.Context, []inbox.Record)) error {
 	group := cmp.Or(s.options.Group, consumer)
 	if group == "" {
 		return errors.New("SourceConfig.Group is empty, and so is the consumer's name")
 	}
-	c := newConsumption(s.subscription, group, deliver)
+	c := newConsumption(s.subscription, group, place.StoreOf(ctx), deliver)
 	if !s.running.CompareAndSwap(nil, c) {
 		return errors.New("the Kafka source is already running: give each inbox its own")
 	}

@@ -117,13 +117,12 @@ func TestAbortedRecordsAreHiddenAndTheirOffsetsPassed(t *testing.T) {
 	options := reading(topic)
 	s := consume(t, config, options, nil)
 	require.Equal(t, []int{0, 2}, numbersOf(s.await(t, 2)))
-	// Each transaction's marker takes an offset, so the last record is at 4.
-	awaitCommitted(t, config, options, 5)
+	// Each transaction's marker takes an offset too.
+	awaitCommitted(t, config, options, 6)
 	require.NoError(t, s.stop())
 
-	// The last marker is never acknowledged. It is no lag, and does not date one.
 	first, _ := lag(t, config, options)
-	require.Equal(t, kafka.PartitionLag{Topic: topic, Committed: 5, End: 6}, first)
+	require.Equal(t, kafka.PartitionLag{Topic: topic, Committed: 6, End: 6}, first)
 	began := time.Now().Truncate(time.Millisecond)
 	publish(t, newPublisher(t, config), topic, event(3, "a", 1))
 	first, _ = lag(t, config, options)
@@ -223,10 +222,11 @@ func TestFullPartitionIsNoLongerFetched(t *testing.T) {
 	s := script(t, 1, 1)
 	require.NoError(t, s.CreateTopic("idle", 1, nil))
 	publish(t, newPublisher(t, s.config), "events", events(0, 200, 1, 100<<10)...)
+	id := s.TopicInfo("events").TopicID
 	var furthest, without atomic.Int64
 	s.observe(kmsg.Fetch, func(request kmsg.Request) {
 		for _, topic := range request.(*kmsg.FetchRequest).Topics {
-			if topic.Topic == "events" {
+			if topic.TopicID == id && len(topic.Partitions) > 0 {
 				furthest.Store(topic.Partitions[0].FetchOffset)
 				return
 			}

@@ -7,6 +7,7 @@ CREATE TABLE {schema}.inbox_place (
     next_offset    bigint NOT NULL,
     first_offset   bigint NOT NULL,  -- where the consumer first started
     holder         bigint NOT NULL,  -- drawn anew by whoever takes the partition, so that its former reader cannot write here
+    start_at       timestamptz,      -- the source's StartAt back then, which also holds for partitions added since
     partition      integer NOT NULL,
     leader_epoch   integer NOT NULL, -- of the record before next_offset, or -1
     consumer       text COLLATE "C" NOT NULL,
@@ -36,7 +37,7 @@ CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'INSERT ON {schema}.inbox
 CREATE TABLE {schema}.inbox_skipped (
     noticed_at   timestamptz NOT NULL DEFAULT clock_timestamp(),
     first_offset bigint NOT NULL,
-    records      bigint,        -- how many offsets; NULL where nobody can know, as when the topic was deleted
+    records      bigint,        -- how many offsets; NULL where nobody can know, as when the log was truncated or deleted
     partition    integer NOT NULL,
     consumer     text COLLATE "C" NOT NULL,
     topic        text COLLATE "C" NOT NULL,
