@@ -116,7 +116,7 @@ func (c *consumption) run(parent, deadline context.Context) error {
 		if errors.Is(err, sarama.ErrInvalidSessionTimeout) {
 			err = fmt.Errorf("%w (keep SourceConfig.SessionTimeout within the broker's limits)", err)
 		}
-		err = fmt.Errorf("consume as group %q: %w", c.group, explain(err))
+		err = fmt.Errorf("consume as group %q: %w", c.group, err)
 		if c.hopeless(err) {
 			return err
 		}

@@ -31,7 +31,7 @@ func (m *member) keepStarting(ctx context.Context) {
 		}
 		m.checkpoint(ctx, ended, true)
 		if err := m.start(ctx, idle); err != nil && ctx.Err() == nil {
-			if err = fmt.Errorf("find where to read: %w", explainFranz(err)); m.hopeless(err) {
+			if err = fmt.Errorf("find where to read: %w", err); m.hopeless(err) {
 				m.interrupt(err)
 				return
 			}
@@ -86,7 +86,7 @@ func (m *member) start(ctx context.Context, idle []*assignment) error {
 	}
 	s, err := newSurvey(ctx, m.client, topicsOf(wanted))
 	if err != nil {
-		return err
+		return explainFranz(err)
 	}
 	group := place.Group{ClusterID: s.clusterID, Name: m.group}
 	var stored map[place.Partition]place.Place
@@ -114,7 +114,7 @@ func (m *member) start(ctx context.Context, idle []*assignment) error {
 	// The log is measured last, so that no position above is newer than its end.
 	s.fitToLogs(ctx)
 	if len(s.partitions) == 0 {
-		return s.failure
+		return explainFranz(s.failure)
 	}
 
 	if m.store != nil {
@@ -134,7 +134,7 @@ func (m *member) start(ctx context.Context, idle []*assignment) error {
 		m.report(r, stored, commits[p])
 		m.launch(wanted[p], r.Place, group, lease)
 	}
-	return s.failure
+	return explainFranz(s.failure)
 }
 
 // startTimes returns each topic's StartAt: the earliest that the consumer has
