@@ -25,6 +25,7 @@ type app struct {
 	parsed bool
 
 	databaseURL, schema string
+	passwordFile        string
 	json                bool
 
 	pools []*pgxpool.Pool
@@ -32,9 +33,10 @@ type app struct {
 
 func (a *app) bindCommon(flags *pflag.FlagSet) {
 	flags.StringVar(&a.databaseURL, "database-url", "", "the outbox's database")
+	flags.StringVar(&a.passwordFile, "database-password-file", "", "a file with that database's password, read for each new connection")
 	flags.StringVar(&a.schema, "schema", schema.Default, "the schema of pgonce's tables")
 	flags.BoolVar(&a.json, "json", false, "write JSON")
-	variables(flags, "database-url", "DATABASE_URL", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
+	variables(flags, "database-url", "DATABASE_URL", "database-password-file", "DATABASE_PASSWORD_FILE", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
 }
 
 // openDatabase returns a new pool on the outbox's database.
@@ -51,7 +53,15 @@ func (a *app) openDatabase(ctx context.Context) (*pgxpool.Pool, schema.Name, err
 }
 
 func (a *app) open(ctx context.Context, url string) (*pgxpool.Pool, error) {
-	pool, err := service.OpenDatabase(ctx, url, "pgonce-relay")
+	cfg, err := service.DatabaseConfig(url, "pgonce-relay")
+	// A consumer's database may be another team's server, which must not be sent this password.
+	if err == nil && a.passwordFile != "" && strings.TrimSpace(url) == strings.TrimSpace(a.databaseURL) {
+		err = service.UsePasswordFile(cfg, a.passwordFile)
+	}
+	if err != nil {
+		return nil, err
+	}
+	pool, err := pgxpool.NewWithConfig(ctx, cfg)
 	if err == nil {
 		a.pools = append(a.pools, pool)
 	}

@@ -53,7 +53,7 @@ func execute(ctx context.Context, args []string, getenv func(string) string, std
 	if err == nil {
 		return 0
 	}
-	code := exitFailed
+	code, err := exitFailed, service.Diagnose(ctx, err)
 	if coded, ok := errors.AsType[exitError](err); ok {
 		code = coded.code
 	} else if !a.parsed {
@@ -61,7 +61,7 @@ func execute(ctx context.Context, args []string, getenv func(string) string, std
 	} else if errors.Is(err, admin.ErrInvalid) {
 		code = exitMistake
 	} else if schema.Misconfigured(err) {
-		code, err = exitMistake, withFix(err)
+		code, err = exitMistake, service.WithFix(err)
 	} else if _, ok := errors.AsType[*pgconn.ConnectError](err); ok && ctx.Err() == nil {
 		err = fmt.Errorf("%w: check that PostgreSQL is up, and the URL's host and port", err)
 	}
@@ -107,16 +107,6 @@ func mistake(format string, args ...any) error {
 
 func answerIsNo(format string, args ...any) error {
 	return exitError{fmt.Errorf(format, args...), exitNo}
-}
-
-// withFix adds the way out to PostgreSQL's refusals, which name none.
-func withFix(err error) error {
-	pgErr, refused := errors.AsType[*pgconn.PgError](err)
-	// These two errors come with their way out: a missing migration, and a row-level policy.
-	if errors.Is(err, schema.ErrNotMigrated) || refused && pgErr.Routine == "check_enable_rls" {
-		return err
-	}
-	return fmt.Errorf("%w: check the role, password and database in the URL, and the role's grants", err)
 }
 
 // A URL typed in the wrong place comes back quoted in an error about arguments.

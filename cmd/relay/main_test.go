@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/url"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -32,6 +33,11 @@ func TestAMistakeGivesOneLineWithTheFixAndNoPassword(t *testing.T) {
 		{run, "DATABASE_URL=postgres://app:hunter2@127.0.0.1:port/shop", "postgres://USER:PASSWORD@HOST"},
 		{run, "DATABASE_URL=" + elsewhere.String(), "check the role, password and database"},
 		{"migrate", "DATABASE_URL=" + elsewhere.String(), "check the role, password and database"},
+		{run, "DATABASE_URL=" + s.env["DATABASE_URL"] + "&schema=public", "schema (use --schema or PGONCE_SCHEMA instead)"},
+		{"migrate", "DATABASE_URL=" + s.env["DATABASE_URL"] + "&schema=public", "schema (use --schema or PGONCE_SCHEMA instead)"},
+		{"status", "DATABASE_URL=" + s.env["DATABASE_URL"] + "&pgbouncer=true", "remove or correct them: pgbouncer"},
+		{run, "DATABASE_URL=Host=127.0.0.1;Password=hunter2", "semicolons"},
+		{run, "DATABASE_PASSWORD_FILE=hunter2", "DATABASE_PASSWORD_FILE"},
 		{run, "PGONCE_SCHEMA=unmigrated", "run `relay migrate --schema unmigrated`"},
 		{"status", "PGONCE_SCHEMA=unmigrated", "run `relay migrate --schema unmigrated`"},
 		{"repair", "PGONCE_SCHEMA=unmigrated", "run `relay migrate --schema unmigrated`"},
@@ -83,6 +89,26 @@ func TestAMistakeGivesOneLineWithTheFixAndNoPassword(t *testing.T) {
 		require.Regexp(t, `^relay: .*refused.*check that PostgreSQL is up.*\n$`, r.stderr)
 		require.NotContains(t, r.stderr, "hunter2")
 	}
+}
+
+func TestThePasswordFileIsForTheOutboxDatabaseAlone(t *testing.T) {
+	t.Parallel()
+	server := testenv.OwnPostgres(t)
+	u, err := url.Parse(server.URL())
+	require.NoError(t, err)
+	password, _ := u.User.Password()
+	u.User = url.User(u.User.Username())
+	file := filepath.Join(t.TempDir(), "password")
+	require.NoError(t, os.WriteFile(file, []byte(password+"\n"), 0o600))
+	env := map[string]string{"DATABASE_URL": u.String(), "DATABASE_PASSWORD_FILE": file}
+	r := command(t, env, "migrate")
+	require.Zero(t, r.code, r.stderr)
+
+	a := &app{databaseURL: u.String(), passwordFile: file}
+	defer a.close()
+	consumers, err := a.open(t.Context(), server.AdminURL("postgres"))
+	require.NoError(t, err)
+	require.NoError(t, consumers.Ping(t.Context()))
 }
 
 // eachCommand visits every command, with its inherited flags in place.

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"go.opentelemetry.io/otel"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgonce/pgonce/internal/pace"
@@ -89,12 +88,12 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		return mistake("%w", err)
 	}
 	defer func() { _ = publisher.Close() }()
+	service.LogTelemetryErrors(o.log)
 	telemetry, err := service.NewTelemetry(ctx, "pgonce-relay")
 	if err != nil {
 		return mistake("%w", err)
 	}
 	defer telemetry.Close()
-	otel.SetErrorHandler(service.TelemetryErrors(o.log))
 
 	publishing, err := relay.New(pool, publisher, relay.Config{
 		Schema: string(name), Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
@@ -124,6 +123,9 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 	mux := service.Probes(telemetry.Metrics, func(context.Context) error { return cmp.Or(starting.Err(), publishing.Ready()) }, publisher.Ping)
 	mux.Handle("/", page)
 
+	for _, warning := range telemetry.Warnings {
+		o.log.Warn(warning)
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return service.Serve(ctx, listener, mux) })
 	group.Go(func() error {

@@ -297,13 +297,18 @@ func TestBadSettingsGiveOneLineWithoutThePassword(t *testing.T) {
 	require.NoError(t, stack.DropDatabase(t.Context(), testenv.DatabaseURL(t), absent))
 	for setting, says := range map[string]string{
 		"DATABASE_URL=": "set DATABASE_URL",
-		"DATABASE_URL=postgres://app:hunter2%zz@" + addr + "/stock": "percent-encode",
-		"KAFKA_BROKERS=":      "set KAFKA_BROKERS",
-		"INBOX_MODE=fast":     "single, shared or batch",
-		"LOG_LEVEL=loud":      "LOG_LEVEL",
-		"STOCK_TOPIC=a b":     "STOCK_TOPIC",
-		"HTTP_ADDR=" + addr:   "set HTTP_ADDR",
-		"DATABASE_URL=" + url: "does not exist",
+		"DATABASE_URL=postgres://app:hunter2%zz@" + addr + "/stock":          "percent-encode",
+		"DATABASE_URL=" + testenv.DatabaseURL(t) + "&schema=public":          `"schema"`,
+		"DATABASE_URL=" + testenv.DatabaseURL(t) + "&timezone=Mars":          `"Mars"`,
+		"DATABASE_URL=host=127.0.0.1;password=hunter2":                       "semicolons",
+		"DATABASE_URL=jdbc:postgresql://" + addr + "/stock?password=hunter2": "scheme",
+		"DATABASE_PASSWORD_FILE=hunter2":                                     "DATABASE_PASSWORD_FILE",
+		"KAFKA_BROKERS=":                                                     "set KAFKA_BROKERS",
+		"INBOX_MODE=fast":                                                    "single, shared or batch",
+		"LOG_LEVEL=loud":                                                     "LOG_LEVEL",
+		"STOCK_TOPIC=a b":                                                    "STOCK_TOPIC",
+		"HTTP_ADDR=" + addr:                                                  "set HTTP_ADDR",
+		"DATABASE_URL=" + url:                                                "does not exist",
 	} {
 		p := &program{pkg: stockService, addr: stack.FreeAddr(),
 			env: []string{"DATABASE_URL=postgres://app:hunter2@" + addr + "/stock", "KAFKA_BROKERS=" + addr, setting}}

@@ -29,7 +29,7 @@ func newSweeper(a *app.App, o options) (s *sweeper, err error) {
 	s = &sweeper{pool: a.Pool, log: a.Log, stuckAfter: o.stuckAfter}
 	config := admin.Config{Logger: a.Log}
 	if o.stockDatabaseURL != "" {
-		if s.stockDB, err = app.OpenPool(context.Background(), "STOCK_DATABASE_URL", o.stockDatabaseURL); err != nil {
+		if s.stockDB, err = app.OpenPool(context.Background(), "STOCK_DATABASE_URL", o.stockDatabaseURL, ""); err != nil {
 			return nil, err
 		}
 		config.Consumers = []admin.Database{{Pool: s.stockDB}}

@@ -6,82 +6,44 @@ package service
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"log/slog"
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
-const urlForm = "use postgres://USER:PASSWORD@HOST:5432/DATABASE, and percent-encode any of @ / ? % in the password"
-
 // DatabaseConfig parses a PostgreSQL URL or keyword string. Its errors never
 // quote the input, which holds a password.
 //
 // Unless the input chooses otherwise, the pool works behind PgBouncer in
-// transaction mode; it gives up a connection
-// attempt after 10 seconds; and it shows as application in pg_stat_activity.
+// transaction mode; it gives up a connection attempt after 10 seconds; and it
+// shows as application in pg_stat_activity.
+//
+// Each new connection reads the URL's files again. To change a connection's
+// settings, add to BeforeConnect: a change to ConnConfig.Config would be lost.
 func DatabaseConfig(url, application string) (*pgxpool.Config, error) {
-	url = strings.TrimSpace(url)
-	if url == "" {
-		return nil, errors.New("no database is given: set DATABASE_URL or --database-url to postgres://USER:PASSWORD@HOST:5432/DATABASE")
-	}
-	if scheme, rest, ok := strings.Cut(url, "://"); ok && !strings.Contains(scheme, "=") {
-		if !strings.EqualFold(scheme, "postgres") && !strings.EqualFold(scheme, "postgresql") {
-			return nil, errors.New("the database URL has an unknown scheme: " + urlForm)
+	parse := func() (*pgxpool.Config, error) {
+		cfg, err := parseURL(url)
+		if err == nil {
+			conn := cfg.ConnConfig
+			conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
+			conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], application)
 		}
-		if misplacedAt(rest) {
-			return nil, errors.New("the database URL has an @ out of place: " + urlForm)
-		}
-		url = "postgres://" + rest
+		return cfg, err
 	}
-	cfg, err := pgxpool.ParseConfig(url)
+	cfg, err := parse()
 	if err != nil {
-		return nil, fmt.Errorf("the database URL is invalid (%s): %s", parseProblem(err), urlForm)
+		return nil, err
 	}
-	conn := cfg.ConnConfig
+	rereadFiles(cfg, parse)
 	if !strings.Contains(url, "default_query_exec_mode") {
 		prepareUnlessPooled(cfg)
 	}
-	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
-	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], application)
 	return cfg, nil
-}
-
-// misplacedAt spots a password with a bare @, / or ?. Its tail would pass for a
-// host or a database, and connection errors print those.
-func misplacedAt(afterScheme string) bool {
-	if i := strings.IndexAny(afterScheme, "@/"); i >= 0 && afterScheme[i] == '@' {
-		afterScheme = afterScheme[i+1:]
-	}
-	place, query, _ := strings.Cut(afterScheme, "?")
-	for parameter := range strings.SplitSeq(query, "&") {
-		name, _, _ := strings.Cut(parameter, "=")
-		place += name
-	}
-	return strings.Contains(place, "@")
-}
-
-// parseProblem keeps those parts of pgx's error that cannot quote a password.
-func parseProblem(err error) string {
-	var parseErr *pgconn.ParseConfigError
-	if !errors.As(err, &parseErr) {
-		return "a setting has a bad value"
-	}
-	bare := *parseErr
-	bare.ConnString = ""
-	problem := strings.TrimPrefix(bare.Error(), "cannot parse ``: ")
-	// The cause of a syntax error quotes the input. Other causes are about one named setting.
-	if syntax, _, _ := strings.Cut(problem, " ("); strings.HasPrefix(syntax, "failed to parse as") {
-		return syntax
-	}
-	return problem
 }
 
 // OpenDatabase returns a pool on DatabaseConfig's settings. It connects lazily.
@@ -124,7 +86,7 @@ func Await(ctx context.Context, log *slog.Logger, server string, try func(contex
 	var trouble pace.Trouble
 	waits := pace.Backoff(100*time.Millisecond, 3*time.Second)
 	for {
-		err := try(ctx)
+		err := Diagnose(ctx, try(ctx))
 		if err == nil || schema.Misconfigured(err) {
 			return err
 		}

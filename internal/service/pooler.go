@@ -18,12 +18,12 @@ func prepareUnlessPooled(cfg *pgxpool.Config) {
 	const misjudged = "pgonce.misjudged"
 	var direct atomic.Bool
 	cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
-	cfg.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
+	beforeConnect(cfg, func(conn *pgx.ConnConfig) error {
 		if direct.Load() {
 			conn.DefaultQueryExecMode = pgx.QueryExecModeCacheStatement
 		}
 		return nil
-	}
+	})
 	cfg.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 		ctx, cancel := context.WithTimeout(ctx, cfg.ConnConfig.ConnectTimeout)
 		defer cancel()

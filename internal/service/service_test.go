@@ -15,7 +15,10 @@ import (
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
+	"github.com/pgonce/pgonce/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestABadDatabaseURLNeverShowsItsPassword(t *testing.T) {
 	t.Parallel()
@@ -147,8 +150,37 @@ func TestSpansGoToTheCollectorThatTheEnvironmentNames(t *testing.T) {
 	telemetry.Close()
 	require.Len(t, bodies, 1)
 	require.Regexp(t, `(?s)^/v1/traces.*renamed.*send orders`, <-bodies)
+}
 
-	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
-	_, err = service.NewTelemetry(t.Context(), "test")
-	require.ErrorContains(t, err, "http/protobuf")
+func TestAnUnsupportedOTELValueIsAWarning(t *testing.T) {
+	collector := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer collector.Close()
+	for _, c := range []struct {
+		name, value, warning string
+		exports              bool
+	}{
+		{"OTEL_EXPORTER_OTLP_PROTOCOL", "grpc", "http/protobuf", false},
+		{"OTEL_TRACES_EXPORTER", "jaeger", "OTEL_TRACES_EXPORTER", false},
+		{"OTEL_TRACES_EXPORTER", "console, otlp", "console", true},
+		{"OTEL_METRICS_EXPORTER", "otlp", "OTEL_METRICS_EXPORTER", true},
+		{"OTEL_PROPAGATORS", "tracecontext,b3", "b3", true},
+		{"OTEL_RESOURCE_ATTRIBUTES", "team=shop,eu", "OTEL_RESOURCE_ATTRIBUTES", true},
+		{"OTEL_EXPORTER_OTLP_ENDPOINT", strings.TrimPrefix(collector.URL, "http://"), "http://HOST:4318", false},
+		{"OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer hunter2", "headers", true},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.URL)
+			t.Setenv(c.name, c.value)
+			var logged strings.Builder
+			service.LogTelemetryErrors(slog.New(slog.NewTextHandler(&logged, nil)))
+			telemetry, err := service.NewTelemetry(t.Context(), "test")
+			require.NoError(t, err)
+			_, span := telemetry.TracerProvider.Tracer("test").Start(t.Context(), "send orders")
+			require.Equal(t, c.exports, span.IsRecording())
+			telemetry.Close()
+			said := logged.String() + strings.Join(telemetry.Warnings, "\n")
+			require.Contains(t, said, c.warning)
+			require.NotContains(t, said, "hunter2")
+		})
+	}
 }

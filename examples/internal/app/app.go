@@ -72,7 +72,7 @@ func run(ctx context.Context, name, defaultAddr string, build func(*App) (Servic
 	}
 	a.Log = slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: a.logLevel})).With("service", name)
 	slog.SetDefault(a.Log)
-	if a.Pool, err = OpenPool(ctx, "DATABASE_URL", a.databaseURL); err != nil {
+	if a.Pool, err = OpenPool(ctx, "DATABASE_URL", a.databaseURL, a.passwordFile); err != nil {
 		return err
 	}
 	defer a.Pool.Close()

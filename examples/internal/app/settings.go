@@ -2,7 +2,6 @@ package app
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"flag"
 	"fmt"
@@ -11,10 +10,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
-
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/kafka"
 )
@@ -26,12 +21,13 @@ type Settings struct {
 	// Group is the Kafka consumer group.
 	Group string
 
-	databaseURL, brokers, httpAddr string
-	logLevel                       slog.Level
+	databaseURL, passwordFile, brokers, httpAddr string
+	logLevel                                     slog.Level
 }
 
 func (s *Settings) parse(flags *flag.FlagSet, args []string, name, defaultAddr string) error {
 	flags.StringVar(&s.databaseURL, "database-url", "", "this service's own database, as "+urlForm)
+	flags.StringVar(&s.passwordFile, "database-password-file", "", "a file with that database's password, read for each new connection")
 	flags.StringVar(&s.brokers, "kafka-brokers", "", "Kafka's addresses, as host:port separated by commas")
 	flags.StringVar(&s.Group, "kafka-group", name, "consumer group")
 	flags.StringVar(&s.OrdersTopic, "orders-topic", "orders", "topic that the stock service reads")
@@ -64,30 +60,6 @@ func variableOf(f *flag.Flag) string { return strings.ToUpper(strings.ReplaceAll
 
 func env(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
-const urlForm = "postgres://USER:PASSWORD@HOST:5432/DATABASE"
-
-// OpenPool returns a pool that connects on demand. Its errors name the variable that url came from.
-func OpenPool(ctx context.Context, variable, url string) (*pgxpool.Pool, error) {
-	if url == "" {
-		return nil, errors.New("no database is given: set " + variable + " to " + urlForm)
-	}
-	cfg, err := pgxpool.ParseConfig(url)
-	// The parser's error may quote the password. So may later errors, where part
-	// of it has passed for the host or the database.
-	if err != nil || strings.Contains(cfg.ConnConfig.Host+cfg.ConnConfig.Database, "@") {
-		return nil, errors.New(variable + " is invalid: use " + urlForm + ", and percent-encode any of @ / ? % in the password")
-	}
-	cfg.ConnConfig.ConnectTimeout = cmp.Or(cfg.ConnConfig.ConnectTimeout, 10*time.Second)
-	if !strings.Contains(url, "default_query_exec_mode") {
-		// Unlike pgx's default, this works behind any PgBouncer in transaction mode.
-		cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
-	}
-	if !strings.Contains(url, "pool_max_conns") {
-		cfg.MaxConns = 20 // Requests and the inbox share them.
-	}
-	return pgxpool.NewWithConfig(ctx, cfg)
-}
-
 // kafkaConfig reads TLS and SASL from the variables that the relay reads.
 func kafkaConfig(list, name string, log *slog.Logger) (kafka.Config, error) {
 	if list == "" {
@@ -110,6 +82,7 @@ func kafkaConfig(list, name string, log *slog.Logger) (kafka.Config, error) {
 		SASL: kafka.SASL{
 			Mechanism: env("KAFKA_SASL_MECHANISM"),
 			Username:  env("KAFKA_SASL_USERNAME"), Password: os.Getenv("KAFKA_SASL_PASSWORD"),
+			PasswordFile: env("KAFKA_SASL_PASSWORD_FILE"),
 		},
 	}
 	if _, err := config.Sarama(); err != nil {

@@ -2,6 +2,7 @@ package app
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
@@ -32,7 +34,7 @@ func migrate(ctx context.Context, pool *pgxpool.Pool, own fs.FS) error {
 	if err != nil {
 		return backoff.Permanent(err)
 	}
-	db := stdlib.OpenDB(*pool.Config().ConnConfig)
+	db := stdlib.OpenDB(*pool.Config().ConnConfig, stdlib.OptionBeforeConnect(pool.Config().BeforeConnect))
 	defer db.Close()
 	provider, err := goose.NewProvider(goose.DialectPostgres, db, files)
 	if err != nil {
@@ -80,8 +82,9 @@ func (a *App) await(ctx context.Context, server string, try func() error) error 
 // refused reports whether a server has answered no, which waiting will not change.
 func refused(err error) bool {
 	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
-		// The classes of a wrong password, an unknown database, and a missing privilege or bad SQL.
-		return slices.Contains([]string{"28", "3D", "42"}, pgErr.Code[:min(2, len(pgErr.Code))])
+		// The classes of a setting's bad value, a wrong password, an unknown database,
+		// and an unknown setting, a missing privilege or bad SQL.
+		return slices.Contains([]string{"22", "28", "3D", "42"}, pgErr.Code[:min(2, len(pgErr.Code))]) || pgErr.Code == pgerrcode.CantChangeRuntimeParam
 	}
-	return errors.Is(err, kafka.ErrAccessDenied)
+	return errors.As(err, new(x509.UnknownAuthorityError)) || errors.As(err, new(x509.HostnameError)) || errors.Is(err, kafka.ErrAccessDenied)
 }

@@ -3,11 +3,12 @@ package app
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"log/slog"
 	"net/http"
 	"strings"
 	"time"
 
+	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
@@ -23,9 +24,10 @@ import (
 // it is given others. It returns the handler for /metrics, and a function that
 // sends the last spans.
 func startTelemetry(ctx context.Context, name string) (metrics http.Handler, flush func(), err error) {
+	otel.SetLogger(logr.Discard()) // It would quote a malformed OTEL_EXPORTER_OTLP_HEADERS, API key and all.
 	service, err := resource.New(ctx, resource.WithAttributes(attribute.String("service.name", name)), resource.WithFromEnv())
 	if err != nil {
-		return nil, nil, fmt.Errorf("check OTEL_RESOURCE_ATTRIBUTES: %w", err)
+		slog.Warn("part of OTEL_RESOURCE_ATTRIBUTES is ignored: use NAME=VALUE,NAME=VALUE")
 	}
 	reader, err := prometheus.New(prometheus.WithoutScopeInfo(), prometheus.WithoutTargetInfo())
 	if err != nil {
@@ -39,7 +41,8 @@ func startTelemetry(ctx context.Context, name string) (metrics http.Handler, flu
 
 	exporter, err := otlptracehttp.New(ctx)
 	if err != nil {
-		return nil, nil, fmt.Errorf("check the OTEL_EXPORTER_OTLP_ variables: %w", err)
+		slog.Warn("traces are off: check the OTEL_EXPORTER_OTLP_ variables", "error", err)
+		return promhttp.Handler(), func() {}, nil
 	}
 	traces := trace.NewTracerProvider(trace.WithResource(service), trace.WithBatcher(exporter))
 	otel.SetTracerProvider(traces)
@@ -55,8 +58,17 @@ func exportsTraces() bool {
 	if strings.EqualFold(env("OTEL_SDK_DISABLED"), "true") {
 		return false
 	}
-	if exporter := env("OTEL_TRACES_EXPORTER"); exporter != "" {
-		return strings.EqualFold(exporter, "otlp")
+	exporter := strings.ToLower(env("OTEL_TRACES_EXPORTER"))
+	endpoint := cmp.Or(env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), env("OTEL_EXPORTER_OTLP_ENDPOINT"))
+	protocol := strings.ToLower(cmp.Or(env("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"), env("OTEL_EXPORTER_OTLP_PROTOCOL")))
+	switch {
+	case exporter == "none", exporter == "" && endpoint == "":
+		return false
+	case exporter != "" && exporter != "otlp":
+		slog.Warn("traces are off: OTEL_TRACES_EXPORTER supports only otlp and none")
+		return false
+	case protocol != "" && !strings.HasPrefix(protocol, "http/"):
+		slog.Warn("OTEL_EXPORTER_OTLP_PROTOCOL is ignored: traces go out over HTTP, which collectors usually take on port 4318")
 	}
-	return cmp.Or(env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), env("OTEL_EXPORTER_OTLP_ENDPOINT")) != ""
+	return true
 }
