@@ -121,6 +121,7 @@ func drain(t *testing.T, publisher *kafka.Publisher, topic string, limit time.Du
 
 func TestProduceQuotaSlowsThePublisherAndDuplicatesNothing(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t) // kfake enforces no quota.
 	const quota, n = 100 << 10, 2400
 	config, topic := shared(t), testenv.Topic(t, 3)
 	config.ClientID = testenv.Name()

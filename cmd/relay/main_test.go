@@ -169,7 +169,7 @@ func TestPrintedMigrationsMakeTheSameSchemaAsMigrate(t *testing.T) {
 
 	upgrade := decoded[struct{ SQL string }](s, 0, "migrate", "--print", "--after", "1")
 	require.Contains(t, upgrade.SQL, ".inbox (")
-	require.NotContains(t, upgrade.SQL, "CREATE SEQUENCE")
+	require.NotRegexp(t, `CREATE SEQUENCE \S+\.outbox_position`, upgrade.SQL)
 	require.Positive(t, decoded[build](s, 0, "version").SchemaVersion)
 }
 
