@@ -20,12 +20,18 @@ func committedOffsets(client sarama.Client, group string, partitions map[string]
 	if err != nil {
 		return nil, err
 	}
-	if !errors.Is(response.Err, sarama.ErrNoError) {
+	// Apache Kafka answers -1 for a group that has never run. Some stand-ins, such as kfake, answer this.
+	neverRan := errors.Is(response.Err, sarama.ErrGroupIDNotFound)
+	if !neverRan && !errors.Is(response.Err, sarama.ErrNoError) {
 		return nil, response.Err
 	}
 	for topic, numbers := range partitions {
 		offsets[topic] = map[int32]int64{}
 		for _, partition := range numbers {
+			if neverRan {
+				offsets[topic][partition] = -1
+				continue
+			}
 			block := response.GetBlock(topic, partition)
 			if block == nil {
 				return nil, sarama.ErrIncompleteResponse

@@ -48,7 +48,9 @@ func GroupLag(ctx context.Context, config Config, group string, topics ...string
 func (a *administration) committed(group string, topics []string) (lags []PartitionLag, err error) {
 	if len(topics) == 0 {
 		all, err := a.admin.ListConsumerGroupOffsets(group, nil)
-		if err != nil {
+		if errors.Is(err, sarama.ErrGroupIDNotFound) { // See committedOffsets.
+			return nil, nil
+		} else if err != nil {
 			return nil, err
 		}
 		topics = slices.Sorted(maps.Keys(all.Blocks))
