@@ -37,7 +37,11 @@ type site struct {
 
 func newSite(t *testing.T) *site {
 	t.Parallel()
-	s := &site{t: t, direct: testenv.Pool(t)}
+	return newSiteOn(t, testenv.Pool(t))
+}
+
+func newSiteOn(t *testing.T, pool *pgxpool.Pool) *site {
+	s := &site{t: t, direct: pool}
 	s.schema = testenv.Migrated(t, s.direct)
 	s.exec(`CREATE TABLE {schema}.orders (id int GENERATED ALWAYS AS IDENTITY, body text, code int UNIQUE DEFERRABLE INITIALLY DEFERRED)`)
 	var err error

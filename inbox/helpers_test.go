@@ -64,16 +64,12 @@ type world struct {
 	tune func(*pgxpool.Config)
 }
 
-func newWorld(t testing.TB, m mode) *world {
-	w := &world{t: t, mode: m, db: testenv.Pool(t), url: testenv.DatabaseURL(t)}
+func newWorld(t testing.TB, m mode) *world { return newWorldAt(t, m, testenv.DatabaseURL(t)) }
+
+func newWorldAt(t testing.TB, m mode, url string) *world {
+	w := &world{t: t, mode: m, db: testenv.Connect(t, url), url: url}
 	w.schema = schema.Name(testenv.Migrated(t, w.db))
 	w.exec(`CREATE TABLE {schema}.effects (n bigserial, key bytea, biz_id bytea)`)
-	if runs(t, withBloat) {
-		w.exec(`ALTER TABLE {schema}.inbox_aside SET (autovacuum_enabled = off);
-			INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id)
-			SELECT '', '', '', '', '', '', '', '' FROM generate_series(1, 2000);
-			DELETE FROM {schema}.inbox_aside`)
-	}
 	if runs(t, withShards) {
 		w.exec(`SELECT {schema}.shard_inbox(4)`)
 	}

@@ -25,11 +25,10 @@ func TestPlansMadeOnEmptyTablesStayCheap(t *testing.T) {
 		require.NoError(t, tx.QueryRow(t.Context(), w.schema.SQL("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) "+statement)).Scan(&plans))
 		return plans[0].Plan.Hit + plans[0].Plan.Read
 	}
-	const claim = `SELECT {schema}.inbox_claim('stock', 60000, %s, %[2]s, %[2]s, %[2]s, %[2]s, %[3]s, %[3]s, %[2]s, %[2]s)`
+	const claim = `SELECT * FROM {schema}.inbox_claim_messages('stock', %s, %[2]s, %[2]s, %[2]s, %[2]s, %[3]s, %[4]s, %[2]s, %[2]s)`
 	hot := []string{
-		`SELECT {schema}.inbox_claim_one('stock', 60000, 'a', 'x', 'x', '', '', now(), 1, 'x', 'x')`,
-		`SELECT {schema}.inbox_claim_one('stock', 60000, random()::text, 'x', 'x', '', '', now(), 1, 'x', 'x')`,
-		fmt.Sprintf(claim, `'{a,b}'`, `'{x,x}'`, `'{0,0}'`),
+		fmt.Sprintf(claim, `ARRAY[random()::text]`, `'{x}'`, `'{infinity}'`, `'{0}'`),
+		fmt.Sprintf(claim, `'{a,b}'`, `'{x,x}'`, `'{infinity,infinity}'`, `'{0,0}'`),
 		`SELECT * FROM {schema}.inbox_heads('stock')`,
 		`SELECT {schema}.inbox_take('stock', 60000, 'x', '1', 9999999, 0)`,
 	}

@@ -5,11 +5,9 @@ import (
 	"testing"
 )
 
-// A world whose test runs under one of these names is sharded, has a filter, or has
-// an inbox_aside so large that single messages are claimed by function.
+// A world whose test runs under one of these names is sharded, or has a filter.
 const (
 	withShards = "TestPromisesHoldOnAShardedInbox/"
-	withBloat  = "TestPromisesHoldWithMuchAside/"
 	withFilter = "TestPromisesHoldBehindAFilter/"
 )
 
@@ -28,14 +26,6 @@ func TestPromisesHoldOnAShardedInbox(t *testing.T) {
 func TestPromisesHoldBehindAFilter(t *testing.T) {
 	testPromises(t)
 	t.Run("PgBouncer", TestPortableBehindPgBouncerInEachQueryMode)
-}
-
-func TestPromisesHoldWithMuchAside(t *testing.T) {
-	t.Parallel()
-	t.Run("parking", TestOrderedThroughParkingRestartAndRetry)
-	t.Run("parked meanwhile", TestOrderedWhenTheFirstIsParkedWhileAnotherInstanceWaitsOnItsClaim)
-	t.Run("racing cleanup", TestOnceWhenCleanupRacesARedelivery)
-	t.Run("after cleanup", TestOnceWhenAMessageReturnsAfterItsClaimWasCleanedUp)
 }
 
 func testPromises(t *testing.T) {
