@@ -2,13 +2,49 @@
 // [Identity] in the same PostgreSQL transaction as its handler's writes. It
 // knows no broker: a [Source] brings the records.
 //
+// # A message's states
+//
+// One function, Next in internal/state, makes every transition. The states in
+// capitals wait for a worker, which takes one step in one transaction. The others
+// are final, and the source hears of a record only then.
+//
+//	a record --> QUEUED --claim, run the handler--+--> applied
+//	              |  ^                            +--> duplicate, mismatch
+//	              |  +-- it fails: try again      +--> held: its key has rows aside
+//	              |                               +--> rewound: it must come again
+//	              | it keeps failing, or cannot be run
+//	              v
+//	           FAILING --claim, store it in inbox_aside--> postponed, parked
+//
+//	a key with a row in inbox_aside that may run now
+//	   |
+//	   v
+//	  DUE --read the row--> LOADED --delete it, run the handler--> applied
+//	   |                      | it fails
+//	   v                      v
+//	  idle: no such row    FAILING AGAIN --update the row--> idle, parked
+//
+// A record of an ignored type, or one that the filter knows, is final at once.
+// After each of a key's rows, that key is DUE again.
+//
+// # Where things are
+//
+// Decisions are pure: internal/state says what an event means for one message,
+// and internal/schedule which messages run next and together. All SQL is in
+// pgonce's internal/inboxstore. A worker (worker.go, apply.go, redrive.go) joins
+// the two. So a new failure policy belongs in internal/state/failure.go.
+//
 // # Claiming
 //
 // A transaction opens with INSERT ... ON CONFLICT DO NOTHING, the only proof that
 // a message is new. A second instance with the same message waits there for the
-// first, so their handlers never overlap. The source hears of a record only
-// after the commit. If the commit's reply is lost, the message is claimed again,
-// and that claim tells whether it happened.
+// first, so their handlers never overlap. If the commit's reply is lost, the
+// message is claimed again, and that claim tells whether it happened. A duplicate
+// commits too, which makes it wait for a synchronous standby to have the claim.
+//
+// A source that keeps its place in the database says under which epoch it read
+// that place. A claim under any other epoch rolls back, since the database may
+// have lost earlier messages, and the source reads its place again.
 //
 // # Order
 //
@@ -30,7 +66,7 @@
 //     its row can be seen.
 //  2. Whether a key has rows aside is read after the claim, in a statement of
 //     its own, since the claim may have waited for just such a row.
-//  3. Redrive locks the oldest row of a key or nothing, and deletes it in the
+//  3. A retry locks the oldest row of a key or nothing, and deletes it in the
 //     handler's transaction. Being held means no more than having an older row.
 //
 // The horizon, below which claims may have been cleaned up, is also read after
@@ -38,13 +74,6 @@
 //
 // Cleanup commits a higher horizon before it removes a claim below it, and
 // leaves the claims of rows that are aside.
-//
-// # Filter
-//
-// A [Filter] holds only claims that have committed, each with the epoch that its
-// transaction read: a digest of things that a restore changes. An entry counts
-// only if the epoch, read again after the lookup, is the same. All else goes on
-// to the claim, in order.
 //
 // # Failures
 //
