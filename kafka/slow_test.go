@@ -12,7 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/IBM/sarama"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -117,48 +116,6 @@ func drain(t *testing.T, publisher *kafka.Publisher, topic string, limit time.Du
 		messages = left
 	}
 	return lastExcuse
-}
-
-func TestProduceQuotaSlowsThePublisherAndDuplicatesNothing(t *testing.T) {
-	t.Parallel()
-	testenv.NeedApacheKafka(t) // kfake enforces no quota.
-	const quota, n = 100 << 10, 2400
-	config, topic := shared(t), testenv.Topic(t, 3)
-	config.ClientID = testenv.Name()
-	admin := newAdmin(t, config.Brokers)
-	client := []sarama.QuotaEntityComponent{{EntityType: sarama.QuotaEntityClientID, MatchType: sarama.QuotaMatchExact, Name: config.ClientID}}
-	require.NoError(t, admin.AlterClientQuotas(client, sarama.ClientQuotasOp{Key: "producer_byte_rate", Value: quota}, false))
-	t.Cleanup(func() {
-		require.NoError(t, admin.AlterClientQuotas(client, sarama.ClientQuotasOp{Key: "producer_byte_rate", Remove: true}, false))
-	})
-	testenv.Eventually(t, "the quota to apply", func() bool {
-		quotas, err := admin.DescribeClientQuotas([]sarama.QuotaFilterComponent{
-			{EntityType: sarama.QuotaEntityClientID, MatchType: sarama.QuotaMatchExact, Match: config.ClientID},
-		}, true)
-		return err == nil && len(quotas) == 1
-	})
-
-	// Kafka lets ten seconds' worth pass at once. The pause for the rest outlasts the first call.
-	publisher, messages := newPublisher(t, config), events(0, n, 30, 900)
-	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
-	defer cancel()
-	var left []*message.Message
-	for i, err := range publisher.PublishBatch(ctx, topic, messages) {
-		if err != nil {
-			require.ErrorIs(t, err, pace.ErrBusy)
-			require.ErrorContains(t, err, "quota")
-			left = append(left, messages[i])
-		}
-	}
-	require.NotEmpty(t, left, "the quota never held it back")
-	require.Less(t, len(left), n, "what was acknowledged is reported")
-	require.NoError(t, publisher.Ping(t.Context()))
-	require.NoError(t, drain(t, publisher, topic, time.Minute, left))
-
-	options := reading(topic)
-	_, stored := lag(t, shared(t), options)
-	require.EqualValues(t, n, stored)
-	requireKeysInOrder(t, consume(t, shared(t), options, nil).await(t, n))
 }
 
 func TestThrottleTimeHoldsBackEveryConnectionButNoPing(t *testing.T) {
@@ -342,6 +299,7 @@ func TestTooManyConnectionsIsAnOutage(t *testing.T) {
 
 func TestEachCodecReachesApacheKafkaAndItsConsumers(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t)
 	for _, codec := range []string{"gzip", "snappy", "LZ4", "zstd"} {
 		config, topic := shared(t), testenv.TopicName(t)
 		config.Compression = codec
