@@ -38,6 +38,9 @@ type Broker struct {
 	// Restart kills the broker, starts it on the same data and address, and
 	// returns when it is up. No other scenario of the same Run is under way.
 	Restart func(ctx context.Context) error
+	// Tombstones says that a nil payload arrives as nil, and an empty one as
+	// empty. It adds the scenario that tests this.
+	Tombstones bool
 }
 
 func (b Broker) check() error {
@@ -73,6 +76,9 @@ func Run(t *testing.T, databaseURL string, broker Broker) {
 	var running sync.WaitGroup
 	for name, play := range scenarios {
 		running.Go(func() { run(name, play) })
+	}
+	if broker.Tombstones {
+		running.Go(func() { run("Tombstones", tombstones) })
 	}
 	running.Wait()
 	run("BrokerRestart", brokerRestart)

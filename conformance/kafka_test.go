@@ -33,6 +33,7 @@ func pgonceKafka(server *stack.Kafka) conformance.Broker {
 			}
 			return server.Start(ctx, 0)
 		},
+		Tombstones: true,
 	}
 }
 

@@ -41,6 +41,23 @@ func onlyCommittedEventsArriveIntact(w *world) error {
 	return w.finish()
 }
 
+// One key has a tombstone between two events, and another an empty payload.
+func tombstones(w *world) error {
+	events := w.rounds(keys, 2)
+	events[keys].Payload, events[keys].Tombstone = nil, true
+	events[keys+1].Payload = nil
+	w.before = func(m inbox.Message, _ int) error {
+		if sent := m.BizID == events[keys].BizID; sent != (m.Payload == nil) {
+			w.fail(fmt.Errorf("%q was sent as a tombstone: %t, and arrived as one: %t", m.BizID, sent, !sent))
+		}
+		return nil
+	}
+	w.startRelay(nil)
+	w.startConsumer(nil)
+	w.commit(events)
+	return w.finish()
+}
+
 // An operation that is enqueued twice has two event IDs and two of the
 // broker's, and only its biz ID to show that it is one.
 func duplicates(w *world) error {
