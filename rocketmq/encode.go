@@ -17,7 +17,11 @@ const (
 	// headers that cannot be properties of their own.
 	escapedHeaders = "PGONCE_HEADERS"
 	// emptyPayload marks a body as filler, since a broker takes no empty one.
+	// Its value is tombstone for a nil payload, and "true" for an empty one.
 	emptyPayload = "PGONCE_EMPTY"
+	tombstone    = "tombstone"
+	// stillCompressed is the metadata that says why a payload could not be decompressed.
+	stillCompressed = "pgonce_still_compressed"
 )
 
 func encode(topic string, m *message.Message) *primitive.Message {
@@ -25,6 +29,9 @@ func encode(topic string, m *message.Message) *primitive.Message {
 	if len(m.Payload) == 0 {
 		out.Body = []byte{0}
 		out.WithProperty(emptyPayload, "true")
+	}
+	if m.Payload == nil {
+		out.WithProperty(emptyPayload, tombstone)
 	}
 	escaped := url.Values{}
 	set := func(name, value string) {
@@ -43,10 +50,17 @@ func encode(topic string, m *message.Message) *primitive.Message {
 	return out.WithShardingKey(asKey(wire.KeyOf(m)))
 }
 
-func decode(in *primitive.Message) *message.Message {
-	m := message.NewMessage("", in.Body)
-	if in.GetProperty(emptyPayload) != "" {
+func decode(in *primitive.MessageExt) *message.Message {
+	body, err := bodyOf(in)
+	m := message.NewMessage("", body)
+	switch empty := in.GetProperty(emptyPayload); {
+	case err != nil:
+		// Holding it back would stop its whole queue. As it is, a decoder fails on it and the inbox parks it.
+		m.Payload, m.Metadata[stillCompressed] = in.Body, err.Error()
+	case empty == tombstone:
 		m.Payload = nil
+	case empty != "":
+		m.Payload = []byte{}
 	}
 	for name, value := range in.GetProperties() {
 		// Keys and tags may be all that identifies another producer's message.

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -29,11 +31,19 @@ const (
 	topicNotExist  = 17
 )
 
+// messageGroup is the property that makes a message FIFO. RocketMQ's proxy
+// demands it on a topic whose message.type is FIFO, and refuses it on a NORMAL one.
+const messageGroup = "__SHARDINGKEY"
+
+var errMessageType = errors.New("set its message.type to FIFO or NORMAL")
+
 // Publisher sends each message to the queue of its key, and waits for the
 // broker to store it. It is safe for concurrent use.
 type Publisher struct {
 	producer client.Producer
 	routes   routes
+	// fifo says, by topic, whether it takes only FIFO messages.
+	fifo sync.Map
 }
 
 // NewPublisher checks config and returns a publisher that connects on first use.
@@ -61,14 +71,15 @@ func NewPublisher(config Config) (*Publisher, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("rocketmq: start a producer: %w", err), routes.Close())
 	}
-	return &Publisher{p, routes}, nil
+	return &Publisher{producer: p, routes: routes}, nil
 }
 
 // Publish sends messages in turn, and stops at the first failure. It waits for
 // each reply at most 10 seconds.
 //
-// The error wraps relay.ErrTopicUnavailable if the topic is missing, forbidden
-// or on several brokers, and relay.ErrRejected if the message is too large.
+// The error wraps relay.ErrTopicUnavailable if the topic is missing, forbidden,
+// on several brokers or neither FIFO nor NORMAL, and relay.ErrRejected if the
+// message is too large.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if err := checkName("topic", topic); err != nil {
 		return fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
@@ -81,8 +92,24 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	return nil
 }
 
+// publish learns the topic's type from a refusal, as the client cannot ask for it.
 func (p *Publisher) publish(topic string, m *message.Message) error {
+	known, _ := p.fifo.Load(topic)
+	fifo := known == true
+	err := p.send(topic, m, fifo)
+	if errors.Is(err, errMessageType) {
+		if err = p.send(topic, m, !fifo); err == nil {
+			p.fifo.Store(topic, !fifo)
+		}
+	}
+	return err
+}
+
+func (p *Publisher) send(topic string, m *message.Message, fifo bool) error {
 	out := encode(topic, m)
+	if fifo {
+		out.WithProperty(messageGroup, out.GetShardingKey())
+	}
 	if headers := len(out.MarshallProperties()); len(out.Body) > maxMessageBytes || headers > maxHeaderBytes {
 		return fmt.Errorf("%w: the payload has %d bytes and the headers %d, and the most are %d and %d",
 			relay.ErrRejected, len(out.Body), headers, maxMessageBytes, maxHeaderBytes)
@@ -106,6 +133,10 @@ func classify(err error) error {
 	_, _ = fmt.Sscanf(err.Error(), "CODE: %d,", &code)
 	switch code {
 	case messageIllegal:
+		// The proxy uses this code for the topic's type too. Only its words tell that from a bad message.
+		if strings.Contains(err.Error(), "TopicMessageType") {
+			return fmt.Errorf("%w: %w: %w", relay.ErrTopicUnavailable, errMessageType, err)
+		}
 		return fmt.Errorf("%w: %w", relay.ErrRejected, err)
 	case noPermission, topicNotExist:
 		return fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)

@@ -41,6 +41,7 @@ func (s *server) broker() conformance.Broker {
 		NewPublisher:  func() (message.Publisher, error) { return rocketmq.NewPublisher(config) },
 		NewSubscriber: func(group string) (message.Subscriber, error) { return rocketmq.NewSubscriber(config, group) },
 		Restart:       s.restart,
+		Tombstones:    true,
 	}
 }
 
@@ -80,17 +81,27 @@ func (s *server) keyIsTheBizID(t *testing.T) {
 	sent.Metadata = message.Metadata{wire.BizID: "order-1", wire.Key: "customer-1"}
 	require.NoError(t, publisher.Publish(topic, sent))
 
+	got := s.subscribe(t, topic)()
+	require.Equal(t, "event-1", got.UUID)
+	require.Equal(t, message.Metadata{wire.BizID: "order-1", wire.Key: "customer-1", "KEYS": "order-1"}, got.Metadata)
+}
+
+// subscribe returns a function that waits for the topic's next message and acknowledges it.
+func (s *server) subscribe(t *testing.T, topic string) (next func() *message.Message) {
 	subscriber, err := s.broker().NewSubscriber("group")
 	require.NoError(t, err)
-	defer func() { require.NoError(t, subscriber.Close()) }()
+	t.Cleanup(func() { require.NoError(t, subscriber.Close()) })
 	messages, err := subscriber.Subscribe(t.Context(), topic)
 	require.NoError(t, err)
-	select {
-	case got := <-messages:
-		require.Equal(t, "event-1", got.UUID)
-		require.Equal(t, message.Metadata{wire.BizID: "order-1", wire.Key: "customer-1", "KEYS": "order-1"}, got.Metadata)
-	case <-time.After(testenv.Patience):
-		t.Fatal("no message came")
+	return func() *message.Message {
+		select {
+		case m := <-messages:
+			m.Ack()
+			return m
+		case <-time.After(testenv.Patience):
+			t.Fatal("no message came")
+			return nil
+		}
 	}
 }
 

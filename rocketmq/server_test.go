@@ -48,24 +48,22 @@ timerWheelEnable=false
 
 // server is a throwaway RocketMQ on loopback: a name server and one broker.
 type server struct {
-	nameServer, brokerAddr string
-	admin                  admin.Admin
-	command                stack.Command
-	process                *stack.Process
+	nameServer, brokerAddr  string
+	dir, classpath, logging string
+	admin                   admin.Admin
+	command                 stack.Command
+	process                 *stack.Process
 }
 
 func startServer(t testing.TB) *server {
 	t.Helper()
-	dir, classpath := t.TempDir(), download(t)
-	s := &server{nameServer: stack.FreeAddr(), brokerAddr: stack.FreeAddr()}
 	logging, err := filepath.Abs("testdata/logback.xml")
 	require.NoError(t, err)
+	s := &server{nameServer: stack.FreeAddr(), brokerAddr: stack.FreeAddr(), dir: t.TempDir(), classpath: download(t), logging: logging}
 	java := func(class, config string) stack.Command {
-		file := filepath.Join(dir, class+".properties")
+		file := filepath.Join(s.dir, class+".properties")
 		require.NoError(t, os.WriteFile(file, []byte(config), 0o600))
-		return stack.Command{Path: "java", Dir: dir, Env: []string{"ROCKETMQ_HOME=" + dir}, Args: slices.Concat(jvmFlags,
-			[]string{"-Duser.home=" + dir, "-Djava.io.tmpdir=" + dir, "-Drmq.logback.configurationFile=" + logging,
-				"-cp", classpath, "org.apache.rocketmq." + class, "-c", file})}
+		return s.java("org.apache.rocketmq."+class, "-c", file)
 	}
 	nameServer := testenv.Start(t, java("namesrv.NamesrvStartup", fmt.Sprintf(nameServerConfig, stack.PortOf(s.nameServer))))
 	require.NoError(t, nameServer.WaitReady(t.Context(), booted(nameServer)))
@@ -81,6 +79,11 @@ func startServer(t testing.TB) *server {
 	})
 	require.NoError(t, s.restart(t.Context()))
 	return s
+}
+
+func (s *server) java(class string, args ...string) stack.Command {
+	return stack.Command{Path: "java", Dir: s.dir, Env: []string{"ROCKETMQ_HOME=" + s.dir}, Args: slices.Concat(jvmFlags,
+		[]string{"-Duser.home=" + s.dir, "-Djava.io.tmpdir=" + s.dir, "-Drmq.logback.configurationFile=" + s.logging, "-cp", s.classpath, class}, args)}
 }
 
 func (s *server) restart(ctx context.Context) (err error) {
@@ -117,8 +120,10 @@ func booted(process *stack.Process) func(context.Context) error {
 func download(t testing.TB) string {
 	t.Helper()
 	sources := sha256.New()
-	for _, name := range []string{"pom.xml", "NoReplication.java"} {
-		text, err := os.ReadFile(filepath.Join("testdata", name))
+	classes, err := filepath.Glob("testdata/*.java")
+	require.NoError(t, err)
+	for _, name := range append(classes, "testdata/pom.xml") {
+		text, err := os.ReadFile(name)
 		require.NoError(t, err)
 		sources.Write(text)
 	}
@@ -128,7 +133,7 @@ func download(t testing.TB) string {
 		for _, args := range [][]string{
 			{"mvn", "--batch-mode", "--quiet", "--strict-checksums", "--file", "testdata/pom.xml", "-DoutputDirectory=" + dir,
 				"-DincludeScope=runtime", "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"},
-			{"javac", "-proc:none", "-cp", filepath.Join(dir, "*"), "-d", dir, "testdata/NoReplication.java"},
+			append([]string{"javac", "-proc:none", "-cp", filepath.Join(dir, "*"), "-d", dir}, classes...),
 		} {
 			output, err := exec.CommandContext(t.Context(), args[0], args[1:]...).CombinedOutput()
 			require.NoError(t, err, "RocketMQ needs Maven and a JDK, 17 or later:\n%s", output)

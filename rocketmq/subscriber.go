@@ -126,7 +126,7 @@ func (s *subscription) consume(ctx context.Context, batch ...*primitive.MessageE
 	s.inFlight.RLock()
 	defer s.inFlight.RUnlock()
 	for s.ctx.Err() == nil {
-		if s.offer(decode(&batch[0].Message)) {
+		if s.offer(decode(batch[0])) {
 			return consumer.ConsumeSuccess, nil
 		}
 		pace.Sleep(s.ctx, redeliveryPause)
