@@ -19,7 +19,9 @@ const (
 	maxChannels    = 100
 	confirmTimeout = 30 * time.Second
 	// frameReserve is room in a header frame for all but the metadata and the UUID.
-	frameReserve = 128
+	frameReserve = 160
+	// tombstoneHeader marks an empty body as a nil payload, which AMQP has no word for.
+	tombstoneHeader = "pgonce_tombstone"
 )
 
 var errClosed = errors.New("rabbitmq: closed")
@@ -147,6 +149,9 @@ func (ch *channel) send(topic string, m *message.Message) error {
 	publishing, err := wmamqp.DefaultMarshaler{}.Marshal(m)
 	if err != nil {
 		return err
+	}
+	if m.Payload == nil {
+		publishing.Headers[tombstoneHeader] = "true"
 	}
 	const mandatory, immediate = true, false
 	confirmation, err := ch.PublishWithDeferredConfirm(topic, "", mandatory, immediate, publishing)

@@ -40,6 +40,7 @@ func (s *server) broker() conformance.Broker {
 		NewPublisher:  func() (message.Publisher, error) { return rabbitmq.NewPublisher(config) },
 		NewSubscriber: func(group string) (message.Subscriber, error) { return rabbitmq.NewSubscriber(config, group) },
 		Restart:       s.restart,
+		Tombstones:    true,
 	}
 }
 

@@ -169,5 +169,12 @@ func (m tolerantMarshaler) Unmarshal(delivery amqp.Delivery) (*message.Message, 
 			delivery.Headers[name] = fmt.Sprint(value)
 		}
 	}
+	if len(delivery.Body) == 0 {
+		delivery.Body = []byte{}
+		if delivery.Headers[tombstoneHeader] == "true" {
+			delivery.Body = nil
+		}
+	}
+	delete(delivery.Headers, tombstoneHeader)
 	return m.DefaultMarshaler.Unmarshal(delivery)
 }
