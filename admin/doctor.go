@@ -71,10 +71,7 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			check func(context.Context) ([]Finding, error)
 		}{
 			{"privileges", a.checkPrivileges},
-			{"sequence", func(ctx context.Context) ([]Finding, error) {
-				finding, err := a.checkSequence(ctx, true)
-				return []Finding{finding}, err
-			}},
+			{"sequence", a.checkSequences},
 			{"relay", a.checkFlow},
 			{"topic", func(ctx context.Context) (_ []Finding, err error) {
 				topics, consumers, err = a.topicsInUse(ctx)
@@ -140,7 +137,17 @@ const lackingSQL = `
 	WHERE NOT CASE WHEN name = 'outbox_position' THEN has_sequence_privilege(relation, privilege) ELSE has_table_privilege(relation, privilege) END
 	GROUP BY relation ORDER BY relation`
 
+// The relay's tables on which a row-level policy applies to this role.
+const policedSQL = `
+	SELECT relname::text FROM pg_class
+	WHERE relnamespace = '{schema}'::regnamespace AND relname ~ '^outbox(_|$)' AND relkind = 'r' AND row_security_active(oid) ORDER BY relname`
+
 func (a *Admin) checkPrivileges(ctx context.Context) ([]Finding, error) {
+	policed, err := collect(ctx, a.own, policedSQL, nil, func(s *string) []any { return []any{s} })
+	if err != nil || len(policed) > 0 {
+		return []Finding{{levelError, "privileges", "row-level security could hide rows of " + strings.Join(policed, ", ") + " from this role, so a relay stops",
+			"disable it on those tables, or give the role BYPASSRLS"}}, err
+	}
 	grants, err := collect(ctx, a.own, lackingSQL, pgx.NamedArgs{"schema": string(a.own.schema)}, func(s *string) []any { return []any{s} })
 	if len(grants) > 0 {
 		return []Finding{{levelError, "privileges", "this role lacks privileges that a relay needs", "as the owner, run: " + strings.Join(grants, " ")}}, err
@@ -150,27 +157,56 @@ func (a *Admin) checkPrivileges(ctx context.Context) ([]Finding, error) {
 
 // An event that is newer than all the relay has read, yet below the mark, came
 // from a sequence that was reset and has since passed the mark.
-const sequenceSQL = `
-	SELECT s.seqcache = 1 AND s.seqincrement = 1 AND NOT s.seqcycle,
-		(SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position) >= greatest(c.mark, (SELECT max(position) FROM {schema}.outbox))
-		AND coalesce((SELECT id FROM {schema}.outbox WHERE position = c.mark), '') = c.mark_id
+const cursorFitsSQL = `
+	SELECT coalesce((SELECT id FROM {schema}.outbox WHERE position = c.mark), c.mark_id) = c.mark_id
 		AND NOT EXISTS (SELECT FROM (SELECT position FROM {schema}.outbox WHERE created_at > c.newest AND @thorough::boolean OFFSET 0) AS o
 			WHERE ` + passedSQL + `)
-	FROM {schema}.outbox_cursor AS c, pg_sequence AS s WHERE s.seqrelid = '{schema}.outbox_position'::regclass`
+	FROM {schema}.outbox_cursor AS c`
 
-func (a *Admin) checkSequence(ctx context.Context, thorough bool) (Finding, error) {
-	var plain, fits bool
-	if err := a.own.row(ctx, sequenceSQL, pgx.NamedArgs{"thorough": thorough}, &plain, &fits); err != nil {
-		return Finding{}, err
+const faultySequencesSQL = `
+	SELECT name, behind FROM {schema}.faulty_sequences(CASE WHEN NOT @thorough::boolean THEN ARRAY['outbox_position'] END)`
+
+// checkSequences covers the consumers' databases too.
+func (a *Admin) checkSequences(ctx context.Context) ([]Finding, error) {
+	var findings []Finding
+	for _, s := range a.stores {
+		faults, err := sequenceFaults(ctx, s, true)
+		if err != nil {
+			return nil, err
+		}
+		findings = append(findings, faults...)
 	}
-	switch {
-	case !plain:
-		return Finding{levelError, "sequence", "the sequence can hand out positions out of order",
-			a.own.schema.SQL("run: ALTER SEQUENCE {schema}.outbox_position CACHE 1 INCREMENT 1 NO CYCLE;")}, nil
-	case !fits:
-		return Finding{levelError, "sequence", "the sequence was reset, or the event at the cursor is gone", "run `relay repair`"}, nil
+	if findings == nil {
+		findings = []Finding{{levelOK, "sequence", "the sequences and the cursor fit their tables", ""}}
 	}
-	return Finding{levelOK, "sequence", "the sequence and the cursor agree", ""}, nil
+	return findings, nil
+}
+
+// sequenceFaults looks only at the outbox's own sequence, and scans no table, unless it is thorough.
+func sequenceFaults(ctx context.Context, s store, thorough bool) ([]Finding, error) {
+	const repair = "run `relay repair` on that database"
+	args := pgx.NamedArgs{"thorough": thorough}
+	var faults []Finding
+	err := s.query(ctx, faultySequencesSQL, args, func(rows pgx.Rows) error {
+		var name string
+		var behind bool
+		err := rows.Scan(&name, &behind)
+		fault := Finding{levelError, "sequence", fmt.Sprintf("%s: the sequence %s is below the numbers in use, as after a reset or a copy by logical replication", s, name), repair}
+		if !behind {
+			fault.Detail = fmt.Sprintf("%s: the sequence %s can hand out numbers out of order", s, name)
+			fault.Fix = s.schema.SQL("run: ALTER SEQUENCE {schema}." + name + " CACHE 1 INCREMENT 1 NO CYCLE;")
+		}
+		faults = append(faults, fault)
+		return err
+	})
+	if err != nil || faults != nil {
+		return faults, err
+	}
+	var fits bool
+	if err := s.row(ctx, cursorFitsSQL, args, &fits); err != nil || fits {
+		return nil, err
+	}
+	return []Finding{{levelError, "sequence", s.String() + ": the sequence was reset, and new events lie below the cursor", repair}}, nil
 }
 
 func (a *Admin) checkFlow(ctx context.Context) ([]Finding, error) {

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -21,7 +22,7 @@ const (
 
 // A sample of each table bounds the cost.
 const recentTopicsSQL = `
-	(SELECT topic FROM {schema}.outbox ORDER BY position DESC LIMIT 100000)
+	(SELECT topic FROM {schema}.outbox AS o WHERE ` + wire.NotBlank + ` ORDER BY position DESC LIMIT 100000)
 	UNION (SELECT topic FROM {schema}.outbox_aside LIMIT 100000)
 	UNION (SELECT topic FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 100000)`
 

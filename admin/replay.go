@@ -134,10 +134,10 @@ func orNull(t time.Time) any {
 func (a *Admin) appendCopies(ctx context.Context, events []event) (copied int64, err error) {
 	for len(events) > 0 {
 		// A copy has an old time, so below the mark it would pass for published.
-		if sequence, err := a.checkSequence(ctx, false); err != nil {
+		if faults, err := sequenceFaults(ctx, a.own, false); err != nil {
 			return copied, err
-		} else if sequence.Level == levelError {
-			return copied, fmt.Errorf("%s: %s", sequence.Detail, sequence.Fix)
+		} else if len(faults) > 0 {
+			return copied, fmt.Errorf("%s: %s", faults[0].Detail, faults[0].Fix)
 		}
 		var positions []int64
 		for bytes := 0; len(events) > 0 && bytes < copyBytes; events = events[1:] {

@@ -8,8 +8,10 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Outcome says what a move did. None is an error, and only Applied writes.
@@ -34,7 +36,8 @@ var errNoTx = errors.New("machine: the transaction is nil: pass the one that the
 
 // Move sets the status of the row with this ID, if a declared transition leads
 // there from its present one. Whatever the outcome, the row stays locked until
-// tx ends, so events enqueued after the move are in order.
+// tx ends, so events enqueued after the move are in order. Taking that lock is a
+// write, so the commit waits until a synchronous standby has the status it found.
 //
 // A target that no transition leads to is an error, and leaves tx usable.
 func (m *Machine) Move(ctx context.Context, tx pgx.Tx, id any, to string) (Result, error) {
@@ -78,16 +81,14 @@ func (m *Machine) move(id any, to string, queryRow func(string, []any) pgx.Row) 
 
 // advice names the setting that a server's error points at, if any.
 func (m *Machine) advice(err error) string {
-	const severalRows, undefinedColumn, undefinedTable = "21000", "42703", "42P01"
-	pgErr, ok := errors.AsType[*pgconn.PgError](err)
-	switch {
-	case !ok:
-		return ""
-	case pgErr.Code == severalRows:
+	switch code := session.Code(err); {
+	case code == pgerrcode.CardinalityViolation:
 		return ": Config.IDColumn must be unique"
-	case pgErr.Code == undefinedColumn:
+	case code == pgerrcode.UndefinedColumn:
 		return ": check Config.IDColumn and Config.StatusColumn, letter case included"
-	case pgErr.Code != undefinedTable:
+	case code == pgerrcode.UndefinedFunction && m.history:
+		return ": check the ID's type, and run `relay migrate` for the history's function"
+	case code != pgerrcode.UndefinedTable:
 		return ""
 	case m.history:
 		return ": check Config.Table and Config.TableSchema, and run `relay migrate` for the history's table"

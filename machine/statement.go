@@ -19,13 +19,13 @@ const moveSQL = `
 	), pgonce_moved AS (
 		UPDATE %[1]s AS t SET %[3]s = $2
 		WHERE t.%[2]s = $1 AND (SELECT status FROM pgonce_locked) IN (%[4]s)
-		RETURNING t.%[2]s::text AS id, t.%[3]s::text AS status
+		RETURNING t.%[2]s AS id, t.%[3]s::text AS status
 	)%[5]s
 	SELECT coalesce((SELECT status FROM pgonce_locked), ''), EXISTS (SELECT FROM pgonce_locked), EXISTS (SELECT FROM pgonce_moved)`
 
 const recordSQL = `, pgonce_recorded AS (
 		INSERT INTO {schema}.machine_history (table_name, column_name, row_id, from_status, to_status)
-		SELECT %s, %s, m.id, l.status, m.status FROM pgonce_moved AS m, pgonce_locked AS l
+		SELECT %s, %s, {schema}.machine_row_id(m.id), l.status, m.status FROM pgonce_moved AS m, pgonce_locked AS l
 	)`
 
 // statement is the move to one target.

@@ -29,6 +29,11 @@ const (
 	maxShards = 64
 )
 
+// The lock's transaction idles while another connection migrates. A timeout that
+// ended it would let a second migrator in. Older servers lack transaction_timeout.
+const tryLock = `SELECT pg_try_advisory_xact_lock(hashtextextended($1, 0)), count(set_config(name, '0', true))
+	FROM pg_settings WHERE name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')`
+
 // Config says where the tables go.
 type Config struct {
 	// Schema is the PostgreSQL schema. The default is "pgonce".
@@ -144,7 +149,7 @@ func lock(ctx context.Context, db *sql.DB, name schema.Name) (*sql.Tx, error) {
 			return nil, err
 		}
 		var locked bool
-		err = tx.QueryRowContext(ctx, `SELECT pg_try_advisory_xact_lock(hashtextextended($1, 0))`, "pgonce migrations "+string(name)).Scan(&locked)
+		err = tx.QueryRowContext(ctx, tryLock, "pgonce migrations "+string(name)).Scan(&locked, new(int))
 		if err == nil && locked {
 			return tx, nil
 		}

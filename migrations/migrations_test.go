@@ -2,9 +2,11 @@ package migrations_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"testing/fstest"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/pressly/goose/v3"
@@ -77,6 +79,49 @@ func TestPrintedSQLMakesASchemaThatApplyAccepts(t *testing.T) {
 	require.NoError(t, err)
 	require.Empty(t, rest)
 	require.NoError(t, migrations.Apply(t.Context(), pool, migrations.Config{Schema: "user"}))
+}
+
+func TestPortableWhateverTheSessionsSettings(t *testing.T) {
+	t.Parallel()
+	odd := testenv.Connect(t, testenv.DatabaseURL(t)+testenv.OddSettings("exec")+"&idle_in_transaction_session_timeout=3s")
+	pool, name := testenv.Pool(t), testenv.Schema(t)
+	// A rival for the schema's name keeps the migrator waiting, with its lock, for longer than that timeout.
+	rival, err := pool.Begin(t.Context())
+	require.NoError(t, err)
+	defer func() { _ = rival.Rollback(t.Context()) }()
+	_, err = rival.Exec(t.Context(), "CREATE SCHEMA "+name)
+	require.NoError(t, err)
+
+	var migrator errgroup.Group
+	migrator.Go(func() error {
+		return migrations.Apply(t.Context(), odd, migrations.Config{Schema: name, InboxShards: 2})
+	})
+	testenv.Eventually(t, "the lock to outlast the timeout", func() bool {
+		return count(t, pool, `pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND state_change < now() - interval '4 seconds'
+			AND (classid::bigint << 32 | objid::bigint) = hashtextextended('pgonce migrations `+name+`', 0)`) == 1
+	})
+	require.NoError(t, rival.Rollback(t.Context()))
+	require.NoError(t, migrator.Wait())
+	require.Equal(t, schema.Version, count(t, pool, name+".schema_version WHERE version_id > 0"))
+}
+
+func TestEveryTableCanBeInAPublication(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Connect(t, testenv.Database(t))
+	require.NoError(t, migrations.Apply(t.Context(), pool, migrations.Config{}))
+	require.NoError(t, migrations.Apply(t.Context(), pool, migrations.Config{InboxShards: 2}))
+	// These are the tables that FOR ALL TABLES takes, which only a superuser may ask for.
+	rows, _ := pool.Query(t.Context(), `
+		SELECT oid::regclass::text FROM pg_class WHERE relnamespace = 'pgonce'::regnamespace AND relkind = 'r' AND relpersistence = 'p'`)
+	tables, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	require.NoError(t, err)
+	require.Subset(t, tables, []string{"pgonce.inbox_1", "pgonce.inbox_archive", "pgonce.outbox_archive"})
+	_, err = pool.Exec(t.Context(), "CREATE PUBLICATION everything FOR TABLE "+strings.Join(tables, ", "))
+	require.NoError(t, err)
+	for _, table := range tables {
+		_, err := pool.Exec(t.Context(), "DELETE FROM "+table)
+		require.NoError(t, err)
+	}
 }
 
 func TestOldCodeAcceptsANewerSchema(t *testing.T) {

@@ -61,6 +61,18 @@ func TestAssertionsCompareEveryFieldAndShowWhatIsThere(t *testing.T) {
 	require.Contains(t, s.failure(func(h *pgoncetest.Harness) { h.NotEnqueued(outbox.Event{Key: "customer"}) }), "found 1 events")
 }
 
+func TestATombstoneIsNotAnEmptyPayload(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	h := pgoncetest.New(t, s.pool, s.schema)
+	_, err := s.pool.Exec(t.Context(), "SELECT "+s.schema+".enqueue('s', 't', 'x', '', 'empty'), "+s.schema+".enqueue_tombstone('s', 't', 'x', 'gone')")
+	require.NoError(t, err)
+	tombstone := h.Enqueued(outbox.Event{Tombstone: true})
+	require.Equal(t, "gone", tombstone.Key)
+	require.Nil(t, tombstone.Payload)
+	require.Equal(t, []byte{}, h.Enqueued(outbox.Event{Key: "empty"}).Payload)
+}
+
 func TestDeliverRacesTwoInstances(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)

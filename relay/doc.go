@@ -33,10 +33,21 @@
 // only when a transaction older than the proof ends. Polls leave quiet gaps out,
 // and are repeated with them if their snapshot shows such an end.
 //
-// Each read checks that the mark's row is still there and that the sequence is
-// not below it. If not, the database was rewound, and the stored cursor was
-// rewound with it. If the stored cursor fails the check too, the sequence was
-// reset or the table emptied: the relay stays unready until [Repair] has run.
+// # When the database changes under the relay
+//
+// With a synchronous standby, a row can be visible that a failover would lose.
+// So between reading events and sending them, the relay waits until the standby
+// has all that the read saw.
+//
+// Each read checks that the term is still this relay's, that the sequence is not
+// below the mark, and that the mark's row is the one that was read. If not, the
+// database may have been rewound, and the stored cursor with it: a new term starts
+// from that. If the stored cursor fails the check too, the sequence was reset, and
+// the relay stays unready until [Repair] has run. A mark that is stored needs no
+// row, so others may delete published events.
+//
+// Every relay, active or not, remembers the last event that it saw at the mark.
+// If a rewind takes that away, it says so in the log and in outbox_rewind.
 //
 // # Lanes
 //

@@ -1,6 +1,7 @@
 package relay_test
 
 import (
+	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
@@ -55,6 +56,46 @@ func TestOrderedWhenARelayComesBackAfterItsLease(t *testing.T) {
 	r.start()
 	r.commit("a3")
 	r.await("a1", "a2", "a3")
+}
+
+func TestARelayThatLostItsLeaseNeitherReleasesNorDeletes(t *testing.T) {
+	t.Parallel()
+	for table, makeDue := range map[string]string{
+		"outbox_scheduled": "UPDATE {s}.outbox_scheduled SET due_at = now()",
+		"outbox":           "UPDATE {s}.outbox_published SET published_at = now() - interval '1 hour'",
+	} {
+		t.Run(table, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t)
+			rl := r.start()
+			r.commitEvents(named("t", "a1"), delayed("a2", time.Hour))
+			r.awaitStored()
+			rl.stop()
+			r.exec("UPDATE {s}.outbox_published SET published_at = now() + interval '1 hour'")
+			cfg := rareRenewals
+			if table == "outbox" {
+				cfg.Retention = time.Second
+			}
+			rl = r.startWith(r.pool, r.out, cfg)
+			testenv.Eventually(t, "the lease", rl.Active)
+
+			// Until the takeover commits, the relay reads that the term is still its own.
+			takeover := r.begin()
+			_, err := takeover.Exec(t.Context(), r.sql(
+				"UPDATE {s}.outbox_cursor SET holder = 'elsewhere', term = term + 1, lease_until = now() + interval '5 minutes'"))
+			require.NoError(t, err)
+			r.exec(makeDue)
+			kept := "{s}." + table + " WHERE payload <> ''"
+			testenv.Eventually(t, "the relay to wait for the takeover", func() bool {
+				require.Equal(t, 1, r.count(kept))
+				return r.count(fmt.Sprintf("pg_stat_activity WHERE %d = ANY (pg_blocking_pids(pid))", takeover.Conn().PgConn().PID())) > 0
+			})
+			require.NoError(t, takeover.Commit(t.Context()))
+			testenv.Eventually(t, "it to stand down", func() bool { return rl.logs.Count("standing down") > 0 })
+			rl.stop()
+			require.Equal(t, 1, r.count(kept))
+		})
+	}
 }
 
 func TestCursorIsStoredOnlyOverTheOneThatWasLoaded(t *testing.T) {
@@ -129,7 +170,7 @@ func TestPortableBehindPgBouncer(t *testing.T) {
 			r.out.failWith(nil)
 			r.exec(retryAll)
 			r.await("\x00\xff'\\1", "a1", "a2", "b1", "c1")
-			r.awaitCount(4, "{s}.outbox_archive")
+			r.awaitCount(5, "{s}.outbox_archive")
 			require.NotEqual(t, one.Active(), other.Active())
 			require.NotContains(t, one.logs.String()+other.logs.String(), "not publishing")
 		})
@@ -192,6 +233,7 @@ func TestCompleteWhenTheDatabaseIsRewoundUnderTheRelay(t *testing.T) {
 	r.enqueue(tx, "c1", "c2", "c3")
 	require.NoError(t, tx.Commit(t.Context()))
 	r.await("a1", "b1", "b2", "c1", "c2", "c3")
+	require.Equal(t, 1, r.count("{s}.outbox_rewind WHERE read_up_to = 3 AND rewound_to = 1"))
 }
 
 func TestCompleteAfterAResetOnceRepaired(t *testing.T) {

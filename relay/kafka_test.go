@@ -15,6 +15,7 @@ import (
 	"github.com/pgonce/pgonce/internal/stack"
 	"github.com/pgonce/pgonce/internal/testenv"
 	"github.com/pgonce/pgonce/kafka"
+	"github.com/pgonce/pgonce/outbox"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -59,6 +60,29 @@ func (r *rig) watch(brokers []string, topic string) {
 			}
 		})
 		r.Cleanup(func() { records.AsyncClose(); copying.Wait() })
+	}
+}
+
+func TestOnlyATombstoneReachesKafkaWithoutAValue(t *testing.T) {
+	t.Parallel()
+	for name, publisher := range map[string]func(*testing.T, []string) message.Publisher{"batch": batchPublisher, "stock": stockPublisher} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r, brokers, topic := newRig(t), testenv.Brokers(t), testenv.TopicName(t)
+			require.NoError(t, stack.CreateTopic(t.Context(), brokers, topic, 1, nil))
+			empty := outbox.Event{Topic: topic, Type: "x", Key: "k"}
+			tombstone := empty
+			tombstone.Tombstone = true
+			r.commitEvents(empty, tombstone)
+			r.exec("SELECT {s}.enqueue('s', $1, 'x', '', 'k'), {s}.enqueue_tombstone('s', $1, 'x', 'k', delay => '0')", topic)
+			r.watch(brokers, topic)
+			r.startWith(r.pool, publisher(t, brokers), relay.Config{})
+			r.await("", "", "", "")
+			for i, m := range r.out.all()[:4] {
+				require.Equal(t, i%2 == 1, m.Payload == nil, i)
+				require.NotContains(t, m.Metadata, "pgonce_tombstone")
+			}
+		})
 	}
 }
 

@@ -50,8 +50,19 @@ type reader struct {
 type page struct {
 	server server
 	snap   snapshot
+	head   head
 	events []*event
 	full   bool
+}
+
+// head is what a read learns about the cursor, on the snapshot of its events.
+type head struct {
+	inTerm bool
+	// revision and storedMark are the stored cursor's.
+	revision, storedMark int64
+	lastPosition         int64
+	// idAtMark is the ID of the event at the reader's mark, and empty if there is none.
+	idAtMark string
 }
 
 func (r *reader) run(ctx context.Context) error {
@@ -103,9 +114,7 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 		} else {
 			moved.late = append(moved.late, e.Position)
 		}
-		if e.Time.After(moved.newest) {
-			moved.newest = e.Time
-		}
+		moved.newest = later(moved.newest, e.Time)
 	}
 	var ok bool
 	if moved.gaps, ok = r.cursor.advance(q, p.snap, positions, p.full); !ok {
@@ -120,6 +129,10 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 		}
 	}
 	r.markID, moved.mark = moved.markID, r.cursor.mark
+	r.seen = lastSeen{
+		server: p.server, xmax: p.snap.xmax, revision: p.head.revision,
+		position: moved.mark, id: moved.markID, newest: later(r.seen.newest, moved.newest),
+	}
 	if r.foundNothing = (time.Time{}); len(p.events) == 0 {
 		r.foundNothing = time.Now()
 	}
@@ -158,7 +171,7 @@ func (r *reader) prove(ctx context.Context) error {
 
 func (r *reader) fetch(ctx context.Context, q query) (page, error) {
 	var p page
-	var markHolds bool
+	h := &p.head
 	bytes := 0
 	// Both statements fill one page, which ends at the first limit reached.
 	collect := func(rows pgx.Rows) error {
@@ -176,7 +189,8 @@ func (r *reader) fetch(ctx context.Context, q query) (page, error) {
 	var err error
 	p.server, err = r.db.readPrimary(ctx, func(b *pgx.Batch) {
 		b.Queue(keepPlans)
-		scanRow(b.Queue(r.db.sql.readHead, r.cursor.mark, r.markID), &p.snap.xmin, &p.snap.xmax, &p.snap.running, &markHolds)
+		scanRow(b.Queue(r.db.sql.readHead, r.holder, r.number, r.cursor.mark),
+			&p.snap.xmin, &p.snap.xmax, &p.snap.running, &h.inTerm, &h.revision, &h.storedMark, &h.lastPosition, &h.idAtMark)
 		if gaps := r.cursor.gaps[q.from:q.to]; len(gaps) > 0 {
 			firsts, lasts := make([]int64, len(gaps)), make([]int64, len(gaps))
 			for i, g := range gaps {
@@ -188,14 +202,39 @@ func (r *reader) fetch(ctx context.Context, q query) (page, error) {
 			b.Queue(r.db.sql.readTail, batchEvents, batchBytes, r.cursor.mark).Query(collect)
 		}
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		return page{}, err
-	case !markHolds && r.xmax == 0:
-		return page{}, needsRepair("the sequence is below the cursor, or the event at the cursor is gone")
-	case !markHolds || p.snap.xmax < r.xmax:
-		return page{}, errors.New("the database has gone back in time: reloading the cursor")
+	}
+	return p, r.verify(ctx, p)
+}
+
+// verify returns an error unless the cursor in memory fits the database that p came from.
+func (r *reader) verify(ctx context.Context, p page) error {
+	h, mark := p.head, r.cursor.mark
+	gone := h.idAtMark == ""
+	reset := h.lastPosition < mark || !gone && h.idAtMark != r.markID
+	switch {
+	case !h.inTerm:
+		return errLeaseLost
+	case reset && r.xmax == 0: // The first read of a term has the stored cursor.
+		return needsRepair("the sequence is below the cursor, or another event has taken the cursor's position")
+	case reset || p.snap.xmax < r.xmax || gone && h.storedMark < mark:
+		return errors.New("the database has gone back in time, or events were deleted as they went out: reloading the cursor")
 	}
 	r.xmax = p.snap.xmax
-	return p, nil
+	if !gone || mark == 0 {
+		return nil
+	}
+
+	// This database has stored our mark, so it had the event, and somebody deleted it.
+	if r.markID != "" {
+		r.markID = ""
+		r.log.Warn("the newest published event was deleted from the outbox; publishing goes on, but any unpublished event deleted with it is lost", "position", mark)
+	}
+	if len(p.events) == 0 {
+		return nil
+	}
+	// The table may have been emptied with its sequence, which has since passed the
+	// mark again. Moving the cursor on would hide the events below it from the audit.
+	return r.audit(ctx)
 }

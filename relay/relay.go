@@ -64,6 +64,11 @@ type Relay struct {
 	log       *slog.Logger
 	meters    *meters
 
+	// Between terms these belong to Run, and during one to its reader.
+	seen lastSeen
+	// unrecorded is what was seen before a rewind that outbox_rewind does not have yet.
+	unrecorded *lastSeen
+
 	running, active, started   atomic.Bool
 	dbTrouble, publishingStall pace.Trouble
 }
@@ -148,6 +153,9 @@ func (r *Relay) Run(ctx context.Context) error {
 			r.log.Warn("standing down", "reason", err)
 		} else if err != nil {
 			wait = pause.NextBackOff()
+			if r.seen.server.synchronous && errors.Is(err, context.DeadlineExceeded) {
+				err = fmt.Errorf("%w; commits wait for a synchronous standby: check that it is connected", err)
+			}
 			if r.dbTrouble.Fail(err) {
 				r.log.Error("not publishing; will keep trying", "error", err)
 			}

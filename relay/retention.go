@@ -54,7 +54,7 @@ func (t *term) deleteExpired(ctx context.Context) error {
 		}
 		after = upTo
 		err = t.db.write(ctx, statementTimeout, func(b *pgx.Batch) {
-			b.Queue(t.db.sql.deletePublishedUpTo, upTo).Exec(func(tag pgconn.CommandTag) error {
+			b.Queue(t.db.sql.deletePublishedUpTo, t.holder, t.number, upTo).Exec(func(tag pgconn.CommandTag) error {
 				more = tag.RowsAffected() >= cleanBatch-1
 				return nil
 			})
@@ -71,7 +71,8 @@ func (t *term) deleteEvents(ctx context.Context, after, upTo int64) error {
 	for {
 		began := time.Now()
 		err := t.db.write(ctx, statementTimeout, func(b *pgx.Batch) {
-			scanRow(b.Queue(t.db.sql.deleteExpired, after, upTo, cleanBatch, batchBytes, t.retention.Seconds(), t.archive), &after)
+			scanRow(b.Queue(t.db.sql.deleteExpired, t.holder, t.number,
+				after, upTo, cleanBatch, batchBytes, t.retention.Seconds(), t.archive), &after)
 		})
 		if err != nil || after == 0 {
 			return err

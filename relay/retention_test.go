@@ -35,8 +35,12 @@ func TestRetentionSparesWhatIsNotPublished(t *testing.T) {
 			r.out.failWith(nil)
 			r.exec(retryAll)
 			r.await(append(old, "p1", "p2", "late1", "b1", "b2")...)
-			r.awaitCount(1, "{s}.outbox")
-			require.Equal(t, 1, r.count("{s}.outbox WHERE payload = 'b2'"), "the mark's row stays")
+			r.awaitCount(0, "{s}.outbox WHERE concat(source, topic, type, key, biz_id, headers) <> '' OR payload <> ''")
+			require.Equal(t, 1, r.count("{s}.outbox JOIN {s}.outbox_cursor ON position = mark AND id = mark_id"), "a relay of the first release needs this row")
+
+			r.commit("b3")
+			r.awaitCount(0, "{s}.outbox WHERE payload <> '' OR position < (SELECT max(position) FROM {s}.outbox)")
+			require.Equal(t, map[bool]int{true: len(old) + 6}[archive], r.count("{s}.outbox_archive"), "each event once, and no blank row")
 			require.Zero(t, r.count("{s}.outbox_published WHERE late"))
 		})
 	}

@@ -19,7 +19,7 @@ func (t *term) releaseScheduled(ctx context.Context) error {
 	for wait := time.Duration(0); pace.Sleep(ctx, wait); {
 		wait = schedulePoll
 		err := t.db.write(ctx, statementTimeout, func(b *pgx.Batch) {
-			b.Queue(t.db.sql.releaseDue, batchEvents, batchBytes).Exec(func(tag pgconn.CommandTag) error {
+			b.Queue(t.db.sql.releaseDue, t.holder, t.number, batchEvents, batchBytes).Exec(func(tag pgconn.CommandTag) error {
 				if tag.RowsAffected() > 0 {
 					wait = busyPoll
 				}

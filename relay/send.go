@@ -19,7 +19,7 @@ const (
 	// on a narrow link, one large event would otherwise be cut off for ever.
 	publishTimeout        = 30 * time.Second
 	longestPublishTimeout = 2 * time.Minute
-	maxReasonBytes = 2000
+	maxReasonBytes        = 2000
 )
 
 // errNotTried marks an event that did not fail itself: it only has to wait.

@@ -7,12 +7,12 @@ import (
 )
 
 type statements struct {
-	describeServer, awaitStandby                                      string
-	acquire, loadGaps, checkpoint, release                            string
-	lastPosition, freshID, readHead, readGaps, readTail, countSkipped string
-	asideTopics, asideKeys, countParked, asidePage, asideEvents       string
-	setAside, settleAside                                             string
-	releaseDue, expiredUpTo, deleteExpired, deletePublishedUpTo       string
+	describeServer, awaitStandby, lookBack, noteRewind, faultySequences string
+	acquire, loadGaps, checkpoint, release                              string
+	lastPosition, freshID, readHead, readGaps, readTail, countSkipped   string
+	asideTopics, asideKeys, countParked, asidePage, asideEvents         string
+	setAside, settleAside                                               string
+	releaseDue, expiredUpTo, deleteExpired, deletePublishedUpTo         string
 }
 
 // eventSize needs no payload to be fetched. It agrees with wire.Event.Size.
@@ -26,10 +26,9 @@ const serverStarted = `extract(epoch FROM pg_postmaster_start_time())::text`
 
 const lastPosition = `SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position`
 
-// markHolds is true unless the mark's row or the sequence has gone back.
-func markHolds(mark, markID string) string {
-	return `(coalesce((SELECT id FROM {schema}.outbox WHERE position = ` + mark + `), '') = ` + markID + `
-		AND (` + lastPosition + `) >= ` + mark + `)`
+// idAt is the ID of the event at a position, and empty if there is none.
+func idAt(position string) string {
+	return `coalesce((SELECT id FROM {schema}.outbox WHERE position = ` + position + `), '')`
 }
 
 // inGap is true where the stored cursor has a gap at o's position.
@@ -53,6 +52,25 @@ func newStatements(name schema.Name) *statements {
 			BEGIN ISOLATION LEVEL READ COMMITTED;
 			SELECT ` + serverStarted + `, {schema}.await_standby(), ` + session.Durable + `; ` + session.CommitSQL),
 
+		lookBack: name.SQL(`
+			SELECT ` + serverStarted + `, pg_snapshot_xmax(pg_current_snapshot())::text::bigint,
+				c.revision, c.mark, ` + idAt("c.mark") + `, c.newest, ` + idAt("$1::bigint") + `
+			FROM {schema}.outbox_cursor AS c`),
+
+		// Events newer than $2 were enqueued after the rewind. Every relay notices
+		// a rewind, and one that knows no more than another adds no row.
+		noteRewind: name.SQL(`
+			INSERT INTO {schema}.outbox_rewind (read_up_to, rewound_to)
+			SELECT $1::bigint, kept FROM coalesce((
+				SELECT position FROM {schema}.outbox WHERE position < $1::bigint AND created_at <= $2::timestamptz ORDER BY position DESC LIMIT 1
+			), 0) AS kept
+			WHERE NOT EXISTS (SELECT FROM {schema}.outbox_rewind
+				WHERE rewound_to = kept AND read_up_to >= $1::bigint AND noticed_at > now() - interval '1 minute')`),
+
+		// These two decide the order in which events go out.
+		faultySequences: name.SQL(`
+			SELECT coalesce(string_agg(name, ' and '), '') FROM {schema}.faulty_sequences('{outbox_position,outbox_aside_seq_seq}')`),
+
 		// No lease is granted for ten minutes: one that long was written by a
 		// server whose clock was ahead.
 		acquire: name.SQL(`
@@ -65,13 +83,15 @@ func newStatements(name schema.Name) *statements {
 			SELECT first, last FROM {schema}.outbox_gap
 			WHERE EXISTS (SELECT FROM {schema}.outbox_cursor WHERE holder = $1) ORDER BY first`),
 
+		// The mark moves only to an event that this database has: it may have been
+		// rewound since the read. Once stored, the mark outlives its event.
 		checkpoint: name.SQL(`
 			WITH stored AS (
 				UPDATE {schema}.outbox_cursor
 				SET revision = revision + 1, lease_until = clock_timestamp() + make_interval(secs => $4),
-					mark = $5, mark_id = $6, newest = greatest(newest, $7)
+					mark = $5, mark_id = ` + idAt("$5") + `, newest = greatest(newest, $7)
 				WHERE holder = $1 AND term = $2 AND revision = $3
-					AND coalesce((SELECT id FROM {schema}.outbox WHERE position = $5), '') = $6
+					AND ` + idAt("$5") + ` IN ($6::text, CASE WHEN mark = $5 THEN '' END)
 				RETURNING 1
 			), closed AS (
 				DELETE FROM {schema}.outbox_gap WHERE first = ANY ($8::bigint[]) AND EXISTS (SELECT FROM stored)
@@ -95,8 +115,9 @@ func newStatements(name schema.Name) *statements {
 
 		readHead: name.SQL(`
 			SELECT pg_snapshot_xmin(s)::text::bigint, pg_snapshot_xmax(s)::text::bigint,
-				ARRAY(SELECT pg_snapshot_xip(s)::text::bigint), ` + markHolds("$1::bigint", "$2::text") + `
-			FROM pg_current_snapshot() AS s`),
+				ARRAY(SELECT pg_snapshot_xip(s)::text::bigint), c.holder = $1 AND c.term = $2, c.revision, c.mark,
+				(` + lastPosition + `), ` + idAt("$3::bigint") + `
+			FROM pg_current_snapshot() AS s, {schema}.outbox_cursor AS c`),
 
 		readGaps: name.SQL(withinBytes(`
 			SELECT o.* FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS g(first, last, n), LATERAL (
@@ -180,54 +201,66 @@ func newStatements(name schema.Name) *statements {
 			)
 			SELECT EXISTS (SELECT FROM in_term)`),
 
-		// A row that is locked is being cancelled.
+		// A row that is locked is being cancelled. Locking the term is a write, so
+		// it is done only when something is due.
 		releaseDue: name.SQL(`
-			WITH candidate AS MATERIALIZED (
+			WITH ` + inTerm + `, candidate AS MATERIALIZED (
 				SELECT o.ctid AS row, due_at, seq, ` + eventSize + ` AS size FROM {schema}.outbox_scheduled AS o
-				WHERE due_at <= now() ORDER BY due_at, seq LIMIT $1::bigint FOR UPDATE SKIP LOCKED
+				WHERE CASE WHEN (SELECT min(due_at) FROM {schema}.outbox_scheduled) <= now() THEN EXISTS (SELECT FROM in_term) END
+					AND due_at <= now()
+				ORDER BY due_at, seq LIMIT $3::bigint FOR UPDATE SKIP LOCKED
 			), due AS (
 				DELETE FROM {schema}.outbox_scheduled WHERE ctid = ANY (ARRAY(
 					SELECT row FROM (SELECT row, sum(size) OVER (ORDER BY due_at, seq) - size AS bytes_before FROM candidate) AS c
-					WHERE bytes_before < $2::bigint))
+					WHERE bytes_before < $4::bigint))
 				RETURNING *
 			)
 			INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
 			SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
 			FROM due ORDER BY due_at, seq`),
 
-		// Cleanup stays below the lowest gap and spares the mark's row.
+		// Cleanup stays below the lowest gap.
 		expiredUpTo: name.SQL(`
 			SELECT least(coalesce(max(position), 0),
-				(SELECT mark - 1 FROM {schema}.outbox_cursor), (SELECT min(first) - 1 FROM {schema}.outbox_gap))
+				(SELECT mark FROM {schema}.outbox_cursor), (SELECT min(first) - 1 FROM {schema}.outbox_gap))
 			FROM (SELECT * FROM {schema}.outbox_published WHERE NOT late ORDER BY late, position LIMIT $2::bigint) AS oldest
 			WHERE published_at < now() - make_interval(secs => $1)`),
 
+		// The mark's row is replaced by a blank one, which keeps only its position and
+		// ID: relays of the first release stop without it. Deleting and inserting
+		// needs no privilege to update the outbox, which a relay's role lacks.
 		deleteExpired: name.SQL(`
-			WITH page AS MATERIALIZED (
+			WITH ` + inTerm + `, page AS MATERIALIZED (
 				SELECT position, ` + eventSize + ` AS size FROM {schema}.outbox AS o
-				WHERE position > $1 AND position <= $2 ORDER BY position LIMIT $3::bigint
+				WHERE EXISTS (SELECT FROM in_term) AND position > $3 AND position <= $4
+					AND (` + wire.NotBlank + ` OR position <> (SELECT mark FROM {schema}.outbox_cursor))
+				ORDER BY position LIMIT $5::bigint
 			), short AS MATERIALIZED (
 				SELECT position FROM (SELECT position, sum(size) OVER (ORDER BY position) - size AS bytes_before FROM page) AS p
-				WHERE bytes_before < $4::bigint
+				WHERE bytes_before < $6::bigint
 			), deleted AS (
 				DELETE FROM {schema}.outbox WHERE position = ANY (ARRAY(
 					SELECT position FROM short
 					WHERE (SELECT true FROM {schema}.outbox_aside AS a WHERE a.position = short.position) IS NULL
-						AND (SELECT published_at >= now() - make_interval(secs => $5) FROM {schema}.outbox_published AS p
+						AND (SELECT published_at >= now() - make_interval(secs => $7) FROM {schema}.outbox_published AS p
 							WHERE p.late AND p.position = short.position) IS NOT TRUE))
 				RETURNING *
+			), blanked AS (
+				INSERT INTO {schema}.outbox (position, id, created_at, source, topic, type, key, biz_id, payload)
+				SELECT position, id, 'epoch', '', '', '', '', '', '' FROM deleted WHERE position = (SELECT mark FROM {schema}.outbox_cursor)
 			), history AS (
 				DELETE FROM {schema}.outbox_published WHERE late AND position = ANY (ARRAY(SELECT position FROM deleted))
 			), archived AS (
 				INSERT INTO {schema}.outbox_archive
 					(position, created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
 				SELECT position, created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
-				FROM deleted WHERE $6::boolean
+				FROM deleted AS o WHERE $8::boolean AND ` + wire.NotBlank + `
 			)
 			SELECT coalesce(max(position), 0) FROM short`),
 
 		// The row at the limit stays: it dates the events that were spared.
 		deletePublishedUpTo: name.SQL(`
-			DELETE FROM {schema}.outbox_published WHERE NOT late AND position < $1`),
+			WITH ` + inTerm + `
+			DELETE FROM {schema}.outbox_published WHERE NOT late AND position < $3 AND EXISTS (SELECT FROM in_term)`),
 	}
 }

@@ -44,11 +44,16 @@ func (r *Relay) acquire(ctx context.Context) (*term, error) {
 	t.reader.term, t.keeper.term = t, t
 	c := &t.reader.cursor
 	var g gap
+	var compare func(context.Context) error
 	err := r.db.write(ctx, leaseTimeout, func(b *pgx.Batch) {
+		compare = r.lookBack(b)
 		scanEach(b.Queue(r.db.sql.acquire, r.holder, r.lease.Seconds()),
 			[]any{&t.number, &t.keeper.revision, &c.mark, &t.reader.markID}, func() {})
 		scanEach(b.Queue(r.db.sql.loadGaps, r.holder), []any{&g.first, &g.last}, func() { c.gaps = append(c.gaps, g) })
 	})
+	if err == nil {
+		err = compare(ctx)
+	}
 	if err != nil || t.number == 0 {
 		return nil, err
 	}

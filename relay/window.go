@@ -27,14 +27,19 @@ type progress struct {
 
 func (p *progress) add(next progress) {
 	p.mark, p.markID = next.mark, next.markID
-	if next.newest.After(p.newest) {
-		p.newest = next.newest
-	}
+	p.newest = later(p.newest, next.newest)
 	if p.gaps == nil {
 		p.gaps = gapChanges{}
 	}
 	maps.Copy(p.gaps, next.gaps)
 	p.late = append(p.late, next.late...)
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
 }
 
 // read is the progress of one read, which counts once its events are settled.

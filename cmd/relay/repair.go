@@ -11,12 +11,14 @@ const repairWarning = `this sets aside the promise "Ordered": the moved events g
 func (a *app) repairCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "repair",
-		Short: "Make the cursor fit the outbox again after its sequence was reset",
-		Long: `Make the cursor fit the outbox again after its sequence was reset or its rows
-were deleted. A relay that needs this stops publishing and says so. Unpublished
-events get new positions, and running relays resume by themselves.
+		Short: "Make the sequences and the cursor fit their tables again",
+		Long: `Make every sequence fit its table again, and the cursor fit the outbox. Run it
+after a sequence was reset or altered, or the tables were copied by logical
+replication: on the producer's database and on each consumer's. A relay that
+needs this stops publishing and says so. Unpublished events may get new
+positions, and running relays resume by themselves.
 
-On a sound outbox it changes nothing. Otherwise enqueuing waits while it runs.
+On a sound schema it changes nothing. Otherwise enqueuing waits while it runs.
 It needs the role that owns the tables.`,
 		Example: "  relay repair",
 		Args:    cobra.NoArgs,
@@ -33,7 +35,7 @@ It needs the role that owns the tables.`,
 				a.warn(repairWarning)
 			}
 			return a.print(map[string]any{"moved": moved}, func(p page) {
-				p.linef("The cursor fits the outbox. Events moved to new positions: %d.", moved)
+				p.linef("The sequences and the cursor fit their tables. Events moved to new positions: %d.", moved)
 			})
 		},
 	}

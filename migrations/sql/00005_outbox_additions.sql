@@ -18,9 +18,40 @@ CALL {schema}.carry_grants('INSERT', '{schema}.outbox_discarded', 'DELETE ON {sc
 ALTER TABLE {schema}.outbox_archive REPLICA IDENTITY FULL;
 ALTER TABLE {schema}.inbox_archive REPLICA IDENTITY FULL;
 
--- The relay and doctor compare these with the numbers in their tables.
-GRANT SELECT ON SEQUENCE {schema}.outbox_aside_seq_seq, {schema}.outbox_scheduled_seq_seq, {schema}.inbox_aside_seq_seq,
-    {schema}.machine_history_seq_seq, {schema}.schema_version_id_seq TO PUBLIC;
+-- The sequences, among the given ones or else all, that could hand out a number out
+-- of order: those that are below the highest number in use, as after a copy by
+-- logical replication, and those that cache, skip or cycle. It runs as the owner,
+-- so that a relay's role can check the sequences of tables that it may not read.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.faulty_sequences(among text[] DEFAULT NULL) RETURNS TABLE (name text, highest bigint, behind boolean)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+    WITH used(name, id, last, highest) AS MATERIALIZED (
+        SELECT * FROM (
+            SELECT 'outbox_position' AS name, tableoid, last_value - (NOT is_called)::int,
+                greatest((SELECT max(position) FROM {schema}.outbox), (SELECT mark FROM {schema}.outbox_cursor))
+            FROM {schema}.outbox_position
+            UNION ALL
+            SELECT 'outbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM {schema}.outbox_aside)
+            FROM {schema}.outbox_aside_seq_seq
+            UNION ALL
+            SELECT 'outbox_scheduled_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM {schema}.outbox_scheduled)
+            FROM {schema}.outbox_scheduled_seq_seq
+            UNION ALL
+            SELECT 'inbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int,
+                greatest((SELECT max(seq) FROM {schema}.inbox_aside), (SELECT max(seq) FROM {schema}.inbox_discarded))
+            FROM {schema}.inbox_aside_seq_seq
+            UNION ALL
+            SELECT 'machine_history_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM {schema}.machine_history)
+            FROM {schema}.machine_history_seq_seq
+            UNION ALL
+            SELECT 'schema_version_id_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(id)::bigint FROM {schema}.schema_version)
+            FROM {schema}.schema_version_id_seq
+        ) AS each_one WHERE among IS NULL OR name = ANY (among)
+    )
+    SELECT name, coalesce(highest, 0), last < coalesce(highest, 0) FROM used JOIN pg_sequence ON seqrelid = id
+    WHERE last < highest OR seqcache <> 1 OR seqincrement <> 1 OR seqcycle ORDER BY name
+$$;
+-- +goose StatementEnd
 
 -- Removes what Go's strings.TrimSpace does: Unicode's white space, at both ends.
 -- The pattern lists it as UTF-8 in hex, which a database of any encoding can read.
@@ -181,4 +212,4 @@ $$;
 -- +goose StatementEnd
 
 GRANT EXECUTE ON FUNCTION {schema}.trim_space, {schema}.outbox_add, {schema}.enqueue_json, {schema}.enqueue_tombstone,
-    {schema}.machine_row_id TO PUBLIC;
+    {schema}.machine_row_id, {schema}.faulty_sequences TO PUBLIC;
