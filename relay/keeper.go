@@ -2,6 +2,7 @@ package relay
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -18,6 +19,8 @@ type keeper struct {
 	*term
 	// revision and mark are as last stored.
 	revision, mark int64
+	// failed says that changes may have been lost, so no later ones may be stored.
+	failed bool
 }
 
 // run keeps the lease until stop is closed. A write in flight goes on under
@@ -40,6 +43,9 @@ func (k *keeper) run(ctx context.Context, stop <-chan struct{}) error {
 }
 
 func (k *keeper) checkpoint(ctx context.Context) error {
+	if k.failed {
+		return errors.New("store the cursor: an earlier write has failed")
+	}
 	p := k.window.takeProgress()
 	closed, firsts, lasts, published := []int64{}, []int64{}, []int64{}, []int64{}
 	for first, last := range p.gaps {
@@ -67,8 +73,7 @@ func (k *keeper) checkpoint(ctx context.Context) error {
 		k.revision, k.mark = k.revision+1, p.mark
 		return nil
 	}
-	// The changes taken above may be lost, so no later ones may be stored.
-	k.revision = -1
+	k.failed = true
 	if err != nil {
 		return fmt.Errorf("store the cursor: %w", err)
 	}

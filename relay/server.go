@@ -22,7 +22,7 @@ type server struct {
 }
 
 // readPrimary is read for rows that the relay will act on. It fails on a server
-// that takes no writes, where no new event would ever appear.
+// that takes no writes: a replica may show rows that the synchronous standby lacks.
 func (d database) readPrimary(ctx context.Context, queue func(*pgx.Batch)) (s server, err error) {
 	var readOnly bool
 	err = d.read(ctx, statementTimeout, func(b *pgx.Batch) {

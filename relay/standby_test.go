@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/internal/stack"
@@ -89,7 +90,18 @@ func TestOrderedWhenADiscardHasNotReachedTheSynchronousStandby(t *testing.T) {
 func TestLeavesAPrimaryThatHasTurnedReadOnly(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, testenv.Standby)
-	p.startWith(testenv.Connect(t, p.pool.Config().ConnString()), p.out, rareRenewals)
+	// Losing these connections one failure at a time would take too long.
+	pool := testenv.Connect(t, p.pool.Config().ConnString()+"&pool_max_conns=30")
+	conns := make([]*pgxpool.Conn, 30)
+	for i := range conns {
+		var err error
+		conns[i], err = pool.Acquire(t.Context())
+		require.NoError(t, err)
+	}
+	for _, conn := range conns {
+		conn.Release()
+	}
+	p.startWith(pool, p.out, rareRenewals)
 	p.commit("a1")
 	p.awaitStored()
 
@@ -98,7 +110,7 @@ func TestLeavesAPrimaryThatHasTurnedReadOnly(t *testing.T) {
 	require.NoError(t, p.standby.Promote(t.Context()))
 	p.pool.Reset()
 	p.commit("a2")
-	// The relay renews its lease after 50 s, so it must have found out by reading.
+	// The relay renews its lease only after 50 s, so it must find out by other means.
 	require.Eventually(t, func() bool { return len(p.out.all()) == 2 }, 10*time.Second, 20*time.Millisecond)
 	require.Zero(t, p.count("{s}.outbox_rewind"))
 }

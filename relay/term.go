@@ -84,6 +84,8 @@ func (t *term) run(ctx, leaving context.Context) error {
 		return nil
 	})
 	err := workers.Wait()
+	// The cursor may have been stored since the last read.
+	t.seen.revision = max(t.seen.revision, t.keeper.revision)
 	if ctx.Err() != nil {
 		if err := t.keeper.checkpoint(leaving); err != nil {
 			t.log.Warn("the last events will be published again", "error", err)
