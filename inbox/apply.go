@@ -30,7 +30,7 @@ func (w *worker) apply(ctx context.Context) *failure {
 	if f := w.carryOut(ctx, l, &c); f != nil {
 		return f
 	}
-	if w.run.screen != nil && w.batch.Jobs[0].State.Final() {
+	if w.run.screen != nil && w.batch.Jobs[0].State.Final() { // it has committed
 		w.run.screen.remember(w.batch.Jobs, &c)
 	}
 	return nil
@@ -76,19 +76,13 @@ func (w *worker) claim(l *lent.Loan, trip *pgx.Batch, c *claimed) {
 // passOn tells the batch what its claim found, and reports whether the
 // transaction may go on.
 func (w *worker) passOn(c *claimed) (goOn bool) {
-	// Messages a and b were applied, a failover lost b, and the pool has
-	// reconnected unnoticed. Claiming c now would put it before b for good.
-	rewound := false
-	for _, j := range w.batch.Jobs {
-		if j.Item.hasEpoch && j.Item.epoch != c.epoch {
-			w.batch.Tell(j, state.WrongEpoch{})
-			rewound = true
+	return w.batch.Claimed(func(i int) state.Claimed {
+		it, found := &w.batch.Jobs[i].Item, c.findings[i]
+		it.firstClaimed = found.FirstClaimed
+		return state.Claimed{
+			WrongEpoch: it.hasEpoch && it.epoch != c.epoch,
+			Duplicate:  found.Duplicate(), Mismatch: found.Differs(c.claims[i].Hash), TooOld: found.TooOld, RowsAhead: found.RowsAhead,
 		}
-	}
-	return !rewound && w.batch.Claimed(func(i int) state.Claimed {
-		found := c.findings[i]
-		w.batch.Jobs[i].Item.firstClaimed = found.FirstClaimed
-		return state.Claimed{Duplicate: found.Duplicate(), Mismatch: found.Differs(c.claims[i].Hash), TooOld: found.TooOld, RowsAhead: found.RowsAhead}
 	}, time.Now())
 }
 

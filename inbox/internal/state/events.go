@@ -17,6 +17,8 @@ type (
 
 	// Claimed is PostgreSQL's answer to its claim, in a transaction that is still open.
 	Claimed struct {
+		// WrongEpoch says that the database may have gone back since the source read its place.
+		WrongEpoch          bool
 		Duplicate, Mismatch bool
 		// TooOld says that an earlier claim of it may have been cleaned up.
 		TooOld bool
@@ -42,9 +44,6 @@ type (
 
 	// RowGone says that the key has no row that is due, or that someone else has changed it.
 	RowGone struct{}
-
-	// WrongEpoch says that the database may have gone back since the source read its place.
-	WrongEpoch struct{}
 
 	// Committed says that its transaction is durable.
 	Committed struct{}
@@ -74,7 +73,6 @@ func (ParkedBefore) event() {}
 func (TooManyKeys) event()  {}
 func (RowRead) event()      {}
 func (RowGone) event()      {}
-func (WrongEpoch) event()   {}
 func (Committed) event()    {}
 func (RolledBack) event()   {}
 func (Failed) event()       {}

@@ -44,8 +44,6 @@ func Next(p Progress, event Event, policy *Policy) Progress {
 		p = Progress{State: Loaded, Attempts: e.Attempts, forced: e.Forced, Tries: quickTries}
 	case RowGone:
 		p.State = Idle
-	case WrongEpoch:
-		p.State = Rewound
 	case Committed:
 		p.committed(planned)
 	case RolledBack:
@@ -65,6 +63,11 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 	// checked. Only one that is Failing is having that turn now.
 	ownTurn := p.State == Failing
 	switch {
+	case e.WrongEpoch:
+		// Messages a and b were applied, a failover lost b, and the pool has
+		// reconnected unnoticed. Claiming c now would put it before b for good.
+		p.State = Rewound
+		return
 	case e.Mismatch && policy.ParkMismatches:
 		p.condemn(mismatch)
 	case e.Mismatch:
