@@ -66,7 +66,7 @@ func TestLoudAnomaliesStayInTheStatusUntilTheyAreCleared(t *testing.T) {
 		"another payload under an identity that was claimed already, so it was skipped (orders/0@4)",
 	}, details)
 
-	for _, vague := range []admin.AnomalySelector{{}, {Kind: " "}, {Consumer: " "}, {Kind: "skiped", All: true}} {
+	for _, vague := range []admin.AnomalySelector{{}, {Kind: " "}, {Consumer: " "}, {Kind: "lost", All: true}} {
 		_, err := b.ClearAnomalies(t.Context(), vague)
 		require.ErrorIs(t, err, admin.ErrInvalid, "%+v", vague)
 	}

@@ -82,9 +82,9 @@ func TestMessagesThatShareEveryNameAreChosenBySeq(t *testing.T) {
 	t.Parallel()
 	b := newBooks(t)
 	for range 3 {
-		b.parkMismatch("a", "copied")
+		b.parkMismatch("b", "copied")
 	}
-	all := admin.Selector{Consumer: "stock", BizID: "a"}
+	all := admin.Selector{Consumer: "stock", BizID: "b"}
 	listed, err := b.Parked(t.Context(), all, 10)
 	require.NoError(t, err)
 	nth := func(i int) admin.Selector { return admin.Selector{Consumer: "stock", Seq: listed[i].Seq} }
@@ -94,10 +94,10 @@ func TestMessagesThatShareEveryNameAreChosenBySeq(t *testing.T) {
 	require.Equal(t, listed[1], shown)
 	changes(t, 0)(b.Retry(t.Context(), nth(1), admin.RetryOptions{}))
 	changes(t, 1)(b.Retry(t.Context(), nth(1), admin.RetryOptions{Force: true}))
-	require.Equal(t, []string{"parked a", "parked a", "held a"}, b.listed(all))
+	require.Equal(t, []string{"parked b", "parked b", "held b"}, b.listed(all))
 	changes(t, 1)(b.Discard(t.Context(), nth(0), givenUp))
-	require.Equal(t, []string{"retrying a"}, b.listed(nth(1)))
-	require.Equal(t, []string{"parked a"}, b.listed(nth(2)))
+	require.Equal(t, []string{"retrying b"}, b.listed(nth(1)))
+	require.Equal(t, []string{"parked b"}, b.listed(nth(2)))
 
 	_, err = b.Discard(t.Context(), admin.Selector{Seq: 1}, givenUp)
 	require.ErrorIs(t, err, admin.ErrInvalid, "the outbox has no such numbers")

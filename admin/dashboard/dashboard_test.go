@@ -151,7 +151,7 @@ func TestBrowsersShareOneReading(t *testing.T) {
 	browsers.Wait()
 	readings := 1 + int64(time.Since(began).Seconds())
 	require.LessOrEqual(t, scrapes.Load(), readings)
-	require.LessOrEqual(t, pool.Stat().AcquireCount(), 3*readings)
+	require.LessOrEqual(t, pool.Stat().AcquireCount(), 6*readings, "the counts take three statements, and each kind of anomaly one")
 
 	for i := range 50 {
 		browsers.Go(func() { send(handler, fmt.Sprint("GET /search?biz_id=", i), "") })
