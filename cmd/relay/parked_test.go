@@ -175,3 +175,28 @@ func TestAnOperatorChoosesAmongPayloadsOfOneOperation(t *testing.T) {
 	require.Equal(t, "discarded: 1\n", parked(0, "discard", "--seq", "2", "--reason", "a repeat").stdout)
 	require.Equal(t, "retried: 1\n", parked(0, "retry", "--seq", "1", "--force").stdout)
 }
+
+func TestAMessageWhoseClaimIsDeletedWhileItIsParkedIsAppliedAtMostOnce(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.enqueue(outbox.Event{Key: "a", BizID: "retried"}, outbox.Event{Key: "b", BizID: "discarded"})
+	s.start("relay")
+	c := s.consume(s.pool, map[string]string{"retried": "not yet", "discarded": "not yet"})
+	aside := func() int { return len(decoded[[]admin.Message](s, 0, "parked", "list", "--consumer", "stock")) }
+	testenv.Eventually(t, "both to be parked", func() bool { return aside() == 2 })
+	s.awaitDrained(0, 0)
+	c.accept("retried")
+	c.accept("discarded")
+
+	s.exec(`DELETE FROM {schema}.inbox`)
+	s.expect(0, "parked", "discard", "--consumer", "stock", "--biz-id", "discarded", "--reason", "refunded")
+	s.expect(0, "replay", "--all")
+	// Each of these comes after the replay of its key.
+	s.enqueue(outbox.Event{Key: "a", BizID: "after-a"}, outbox.Event{Key: "b", BizID: "after-b"})
+	testenv.Eventually(t, "the replay to be read", func() bool {
+		return strings.Contains(s.expect(0, "parked", "list", "--consumer", "stock").stdout, "after-a")
+	})
+	s.expect(0, "parked", "retry", "--consumer", "stock", "--all")
+	testenv.Eventually(t, "nothing to be aside", func() bool { return aside() == 0 })
+	require.ElementsMatch(t, []string{"retried", "after-a", "after-b"}, c.await(t, 3))
+}
