@@ -52,8 +52,7 @@ func TestHealingAfterAFailoverToAStandbyThatLagged(t *testing.T) {
 func backUp(t *testing.T, server *stack.Postgres) (restore func()) {
 	path := filepath.Join(t.TempDir(), "dump")
 	run := func(name string, args ...string) error {
-		binary, err := server.Binary(name)
-		require.NoError(t, err)
+		binary := testenv.PostgresProgram(t, server, name)
 		output, err := exec.CommandContext(t.Context(), binary, append(args, "--dbname", server.URL())...).CombinedOutput()
 		t.Logf("%s: %s", name, output)
 		return err

@@ -63,6 +63,8 @@ func WithFix(err error) error {
 		return err
 	case schema.RefusedSetting(err):
 		return fmt.Errorf("%w: %s", err, settingsFix(failure.Config))
+	case failure != nil && session.Code(err) == pgerrcode.InvalidPassword && failure.Config.Password != strings.TrimSpace(failure.Config.Password):
+		return fmt.Errorf("%w: the password begins or ends with a space: remove that, unless it is part of it", err)
 	case schema.UntrustedCertificate(err):
 		return fmt.Errorf("%w: set sslrootcert to the file of the authority that signed the server's certificate, and use a host that it names", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -73,15 +74,15 @@ func readPassword(path string) (string, error) {
 		return "", pathErr.Err
 	}
 	text, _, err := transform.String(unicode.BOMOverride(transform.Nop), string(content))
-	// Spaces stay, since they may be part of a password.
-	switch password := strings.Trim(text, "\r\n"); {
-	case err != nil || strings.Contains(password, "\x00"):
+	lines := strings.FieldsFunc(text, func(r rune) bool { return r == '\r' || r == '\n' })
+	lines = slices.DeleteFunc(lines, func(line string) bool { return strings.TrimSpace(line) == "" })
+	switch {
+	case err != nil || strings.Contains(text, "\x00"):
 		return "", errors.New("it is not UTF-8 text")
-	case password == "":
+	case len(lines) == 0:
 		return "", errors.New("it is empty")
-	case strings.ContainsAny(password, "\r\n"):
+	case len(lines) > 1:
 		return "", errors.New("it has several lines")
-	default:
-		return password, nil
 	}
+	return lines[0], nil // Its spaces stay, since they may be part of the password.
 }

@@ -80,6 +80,9 @@ func TestNewConnectionsUseARotatedPassword(t *testing.T) {
 	write(t, passwordFile, "")
 	require.ErrorContains(t, reconnect(t, pools["password file"]), "DATABASE_PASSWORD_FILE")
 	rotate("third")
+	write(t, passwordFile, "third \n")
+	require.ErrorContains(t, service.WithFix(reconnect(t, pools["password file"])), "ends with a space")
+	rotate("third")
 	require.NoError(t, reconnect(t, pools["password file"]), "a file that was caught half written")
 }
 
@@ -93,7 +96,7 @@ func TestAPasswordFileIsReadAsEditorsSaveIt(t *testing.T) {
 	}
 	file := filepath.Join(t.TempDir(), "hunter2")
 	for text, want := range map[string]string{
-		"pw": "pw", "pw\r\n\r\n": "pw", "\ufeffpw\n": "pw", "\xff\xfep\x00w\x00\r\x00\n\x00": "pw", " p:@%w \n": " p:@%w ", "p\xe9": "p\xe9",
+		"pw": "pw", "pw\r\n \r\n": "pw", "\ufeffpw\n": "pw", "\xff\xfep\x00w\x00\r\x00\n\x00": "pw", " p:@%w \n": " p:@%w ", "p\xe9": "p\xe9",
 	} {
 		write(t, file, text)
 		password, err := read(file)
