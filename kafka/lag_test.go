@@ -55,6 +55,7 @@ func lagAt(t *testing.T, topic string, end, want int64) (p kafka.PartitionLag) {
 
 func TestAbortedRecordsAndMarkersAreNoLag(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t) // On kfake the lag around transactions differs.
 	topic := testenv.Topic(t, 1)
 	a, b := newTransactor(t, topic), newTransactor(t, topic)
 	for range 10 {
@@ -76,6 +77,7 @@ func TestAbortedRecordsAndMarkersAreNoLag(t *testing.T) {
 // A consumer cannot read past an open transaction, so one that hangs must show.
 func TestOpenTransactionIsLagUntilItAborts(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t) // On kfake the lag around transactions differs.
 	topic := testenv.Topic(t, 1)
 	x := newTransactor(t, topic)
 	x.begin(1, 1)

@@ -159,6 +159,7 @@ func TestStartAtAppliesOnlyWhereTheGroupHasNoOffset(t *testing.T) {
 
 func TestOffsetBeyondTheLogStartsAgainAndIsReplaced(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t) // kfake refuses to fetch the offsets of a new group.
 	config, topic := shared(t), testenv.Topic(t, 1)
 	options := reading(topic)
 	settings, err := config.Sarama()
