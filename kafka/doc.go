@@ -15,8 +15,40 @@
 //
 // # Acknowledging last
 //
-// The Source keeps each partition's unfinished records in offset order, and
-// marks the offset of the oldest. So no commit passes a record that is not
-// done, whatever holes compaction and transactions leave. A record that is
-// given up stays unfinished, and the Source joins its group again to get it back.
+// The Source keeps each partition's unfinished records in offset order. Its
+// position is the point before the oldest of them, so it never passes a record
+// that is not done, whatever holes compaction and transactions leave. A record
+// that is given up stays unfinished, and the partition is read again from there.
+//
+// # Healing
+//
+// Every second a checkpoint saves each position as the group's offset in Kafka,
+// and as a place in the consumer's database. The place is written after the
+// claims that it covers, so a database that goes back never keeps a place and
+// loses those claims. Reading starts at the earlier of the two, unless the
+// commit's metadata shows that someone else has set the group's offset.
+//
+// A pool reconnects unnoticed, so a place only holds in the epoch in which it was
+// read: a number that changes whenever the database may have gone back. Say b and
+// c are applied in epoch 1, and a failover to epoch 2 loses them.
+//
+//   - The next record, d, was delivered under epoch 1. Its claim compares epochs
+//     in its own transaction, and rolls back. So d cannot overtake b.
+//   - A checkpoint for the point after c may be on its way. It compares epochs
+//     too, and changes nothing. So the place stays before b.
+//   - If there is no d, the next checkpoint finds the new epoch by itself.
+//
+// In each case the partition's reader ends, which drops all that it has buffered.
+// Another reads the place in epoch 2, and delivers b, c and d.
+//
+// A reader that starts also marks the place as its own. A member that was frozen
+// through a rebalance therefore cannot overwrite it, not even after a reset.
+//
+// # A log that changes
+//
+// A position carries the topic's ID and the leader epoch of the record before it.
+// Before a reader starts, both are checked against the partition's leader, as are
+// the log's two ends. What is lost is written to inbox_skipped in the transaction
+// that moves the place past it. A running reader that finds its offset gone
+// finishes what it holds and ends, so that the next one makes the same checks.
 package kafka

@@ -32,7 +32,7 @@ func newFetcher(life context.Context, m *member) (f *fetcher, err error) {
 	f = &fetcher{member: m, current: map[place.Partition]*reader{}, changes: map[place.Partition]*reader{}, endPoll: func() {}}
 	sizer := &fetchSizer{size: largestFetch, noteRetry: m.noteRetry}
 	f.client, err = m.config.franz(life, sizer.extraSilence,
-		kgo.WithHooks(sizer), kgo.FetchMaxBytes(largestFetch), kgo.FetchMaxPartitionBytes(largestPartitionFetch),
+		kgo.WithHooks(m, sizer), kgo.FetchMaxBytes(largestFetch), kgo.FetchMaxPartitionBytes(largestPartitionFetch),
 		// A fetch returns as soon as there is a record. This is how long a resumed
 		// partition can be kept waiting behind idle ones.
 		kgo.FetchMaxWait(100*time.Millisecond),

@@ -38,19 +38,11 @@ type fetchSizer struct {
 
 var _ interface {
 	kgo.HookNewClient
-	kgo.HookBrokerConnect
 	kgo.HookBrokerE2E
 	kgo.HookBrokerThrottle
 } = (*fetchSizer)(nil)
 
 func (s *fetchSizer) OnNewClient(client *kgo.Client) { s.client = client }
-
-func (s *fetchSizer) OnBrokerConnect(broker kgo.BrokerMetadata, _ time.Duration, _ net.Conn, err error) {
-	// Bootstrap addresses have negative IDs, and need not all work.
-	if broker.NodeID >= 0 && isBrokersFault(err) {
-		s.noteRetry(fmt.Errorf("connect to broker %d: %w", broker.NodeID, err))
-	}
-}
 
 func (s *fetchSizer) OnBrokerE2E(broker kgo.BrokerMetadata, key int16, exchange kgo.BrokerE2E) {
 	if key != kmsg.Fetch.Int16() {

@@ -3,7 +3,9 @@ package kafka
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
+	"net"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -65,7 +67,7 @@ func (m *member) run(ctx, life context.Context, cut func(), topics []string) (er
 	session := m.options.SessionTimeout
 	m.client, err = m.config.franz(life, func() time.Duration { return 0 },
 		kgo.ConsumerGroup(m.group), kgo.ConsumeTopics(topics...), kgo.Balancers(m.balancers()...), kgo.DisableAutoCommit(),
-		kgo.SessionTimeout(session), kgo.HeartbeatInterval(min(session/4, time.Second)),
+		kgo.WithHooks(m), kgo.SessionTimeout(session), kgo.HeartbeatInterval(min(session/4, time.Second)),
 		// The broker answers a join only when every member has drained or expired.
 		kgo.RebalanceTimeout(max(session, drainTimeout)+checkpointTimeout+time.Second),
 		kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, added map[string][]int32) { m.assign(ctx, added) }),
@@ -102,6 +104,16 @@ func (m *member) balancers() []kgo.GroupBalancer {
 		return slices.Insert(eager, 0, kgo.CooperativeStickyBalancer())
 	}
 	return eager
+}
+
+// OnBrokerConnect is franz-go's hook, and the only place where it tells why it
+// cannot connect or log in.
+func (m *member) OnBrokerConnect(broker kgo.BrokerMetadata, _ time.Duration, _ net.Conn, err error) {
+	// Bootstrap addresses have negative IDs, and need not all be reachable.
+	op, _ := errors.AsType[*net.OpError](err)
+	if unreachable := op != nil && op.Op == "dial"; isBrokersFault(err) && (broker.NodeID >= 0 || !unreachable) {
+		m.noteRetry(fmt.Errorf("connect to broker %s:%d: %w", broker.Host, broker.Port, err))
+	}
 }
 
 // listen takes the group's errors until ctx ends. The client joins again by itself.

@@ -32,6 +32,29 @@ CREATE UNLOGGED TABLE {schema}.inbox_epoch_start (
 GRANT SELECT ON {schema}.inbox_epoch_start TO PUBLIC;
 CALL {schema}.carry_grants('DELETE', '{schema}.inbox', 'INSERT ON {schema}.inbox_epoch_start');
 
+-- Changes whenever the database may have gone back, and on some harmless
+-- occasions, such as a restart. A physical restore or a failover changes the
+-- server's start; a logical restore the database or the table's files; one that
+-- reloads rows their xmin; and crash recovery inbox_epoch_start. The lock waits
+-- for a restore that is under way.
+-- +goose StatementBegin
+CREATE OR REPLACE FUNCTION {schema}.inbox_epoch() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    since_crash text;
+BEGIN
+    LOCK TABLE ONLY {schema}.inbox IN ACCESS SHARE MODE;
+    IF NOT pg_is_in_recovery() THEN -- a standby cannot read an unlogged table
+        SELECT concat_ws(' ', xmin, extract(epoch FROM noticed_at)) INTO since_crash FROM {schema}.inbox_epoch_start;
+    END IF;
+    RETURN hashtextextended(concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
+        (SELECT oid FROM pg_database WHERE datname = current_database()),
+        pg_relation_filenode('{schema}.inbox'::regclass),
+        ARRAY(SELECT pg_relation_filenode(inhrelid) FROM pg_inherits WHERE inhparent = '{schema}.inbox'::regclass ORDER BY 1),
+        (SELECT xmin FROM {schema}.schema_version WHERE version_id = 0 LIMIT 1), since_crash), 0);
+END
+$$;
+-- +goose StatementEnd
+
 -- Records that left the broker before a consumer had read them. A row stays
 -- until an operator clears it.
 CREATE TABLE {schema}.inbox_skipped (
