@@ -2,6 +2,7 @@ package lent
 
 import (
 	"context"
+	"errors"
 
 	"github.com/jackc/pgx/v5"
 
@@ -46,6 +47,7 @@ func (l *Loan) Commit(ctx context.Context) error {
 	if !l.changed.Load() {
 		same, err := l.sendAndCompare(ctx, showSettings+`; `+session.CommitSQL)
 		if err != nil || same {
+			l.spoiled = !same && errors.Is(err, session.ErrNotDurable) // it has committed all the same
 			return l.checked(err)
 		}
 		// A function has changed something, perhaps only until this commit.
@@ -64,7 +66,8 @@ func (l *Loan) Commit(ctx context.Context) error {
 	}
 	same, err := l.sendAndCompare(ctx, statements+showSettings)
 	// RESET ALL also takes away whatever the pool's AfterConnect has set.
-	l.spoiled = err == nil && !same || reset && l.pool.Config().AfterConnect != nil
+	committed := err == nil || errors.Is(err, session.ErrNotDurable)
+	l.spoiled = committed && !same || reset && l.pool.Config().AfterConnect != nil
 	return l.checked(err)
 }
 

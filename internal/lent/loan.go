@@ -153,7 +153,8 @@ func (l *Loan) Release(ctx context.Context) {
 	}
 	l.Recall()
 	session.Rollback(ctx, l.conn)
-	if l.spoiled {
+	// pgx has not seen the transaction end, and would let a handle that was kept go on.
+	if l.spoiled || l.largeObjects.Load() {
 		_ = l.conn.Close(ctx)
 	}
 	if l.pooled != nil {

@@ -10,15 +10,16 @@ import (
 var (
 	// setStatement matches SET or RESET, after any comments, and captures the next word.
 	setStatement = regexp.MustCompile(`(?is)^(?:\s|--[^\n]*\n|/\*.*?\*/)*(?:re)?set\s+(\w*)`)
-	// lastArgumentTrue is how a call of set_config for one transaction ends.
-	lastArgumentTrue = regexp.MustCompile(`(?i),\s*true\s*\)`)
+	// localSetConfig matches a call of set_config for one transaction, if its arguments
+	// are no more than quoted text, parameters and calls that hold no further call.
+	localSetConfig = regexp.MustCompile(`(?i)set_config\s*\((?:'[^']*'|\((?:'[^']*'|[^'()])*\)|[^'()])*,\s*true\s*\)`)
 )
 
 // changesSettings reports whether sql seems to change a setting, and whether
 // beyond the transaction. It is no parser, and a false alarm costs only speed.
 func changesSettings(sql string) (changes, forGood bool) {
 	if calls := strings.Count(sql, "set_config") + strings.Count(sql, "SET_CONFIG"); calls > 0 {
-		changes, forGood = true, len(lastArgumentTrue.FindAllStringIndex(sql, calls)) < calls
+		changes, forGood = true, len(localSetConfig.FindAllStringIndex(sql, calls)) < calls
 	}
 	for statement := range strings.SplitSeq(sql, ";") {
 		if match := setStatement.FindStringSubmatch(statement); match != nil {

@@ -36,6 +36,8 @@ type Terms struct {
 	// changed is set once a statement was seen to change a setting, and
 	// changedForGood if that change would outlast the transaction.
 	changed, changedForGood atomic.Bool
+	// largeObjects is set if the handler has a handle that goes around these terms.
+	largeObjects atomic.Bool
 }
 
 // On returns the terms for one transaction on conn.
@@ -165,6 +167,11 @@ func (tx *lentTx) Prepare(ctx context.Context, name, sql string) (*pgconn.Statem
 		return nil, err
 	}
 	return tx.Tx.Prepare(ctx, name, sql)
+}
+
+func (tx *lentTx) LargeObjects() pgx.LargeObjects {
+	tx.terms.largeObjects.Store(true)
+	return tx.Tx.LargeObjects()
 }
 
 type refusedRows struct {

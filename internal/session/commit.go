@@ -9,8 +9,6 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 	"github.com/jackc/pgx/v5/pgxpool"
-
-	"github.com/pgonce/pgonce/internal/schema"
 )
 
 // ErrNotDurable says that a transaction has committed on the primary, but that a
@@ -121,17 +119,4 @@ func Rollback(ctx context.Context, conn *pgx.Conn) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 	defer cancel()
 	_, _ = conn.Exec(ctx, "rollback")
-}
-
-// AwaitStandby returns nil once the synchronous standby has everything that was
-// visible before the call. It takes one round trip, and writes nothing on a
-// server that has no such standby.
-func AwaitStandby(ctx context.Context, pool *pgxpool.Pool, name schema.Name) error {
-	err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		defer Rollback(ctx, conn.Conn())
-		_, err := Send(ctx, conn.Conn(), name.SQL(`BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {schema}.await_standby(), `+Durable+`; `+CommitSQL))
-		return err
-	})
-	LeaveIfReadOnly(pool, err)
-	return err
 }

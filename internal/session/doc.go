@@ -12,6 +12,7 @@
 //  2. Whoever acts on a row that another transaction wrote, such as a claim that
 //     makes a message a duplicate, first writes something and commits. The
 //     standby receives the log in order, so once it has that commit it has the
-//     row too. The SQL function await_standby does the writing, and
-//     [AwaitStandby] does both.
+//     row too. The SQL function await_standby does the writing. It must
+//     run on the server that showed the row: after a failover, a promoted
+//     standby would vouch at once for rows that it never got.
 package session

@@ -23,7 +23,13 @@ func TestACancelledWaitForTheStandbyIsNoCommit(t *testing.T) {
 	}})
 	pool, superuser := testenv.Connect(t, server.URL()), testenv.Connect(t, server.AdminURL("postgres"))
 	name := schema.Name(testenv.Migrated(t, pool))
-	require.NoError(t, session.AwaitStandby(t.Context(), pool, name), "there is no standby to wait for")
+	awaitStandby := func(ctx context.Context) error {
+		return session.Transact(ctx, pool, func(tx pgx.Tx) error {
+			_, err := tx.Exec(ctx, name.SQL(`SELECT {schema}.await_standby()`))
+			return err
+		})
+	}
+	require.NoError(t, awaitStandby(t.Context()), "there is no standby to wait for")
 
 	for _, statement := range []string{`ALTER SYSTEM SET synchronous_standby_names = 'absent'`, `SELECT pg_reload_conf()`} {
 		_, err := superuser.Exec(t.Context(), statement)
@@ -40,9 +46,9 @@ func TestACancelledWaitForTheStandbyIsNoCommit(t *testing.T) {
 		return <-result
 	}
 	testenv.Eventually(t, "the setting to take effect", func() bool {
-		return cancelled(func() error { return session.AwaitStandby(t.Context(), pool, name) }) != nil
+		return cancelled(func() error { return awaitStandby(t.Context()) }) != nil
 	})
-	require.ErrorIs(t, cancelled(func() error { return session.AwaitStandby(t.Context(), pool, name) }), session.ErrNotDurable)
+	require.ErrorIs(t, cancelled(func() error { return awaitStandby(t.Context()) }), session.ErrNotDurable)
 	require.ErrorIs(t, cancelled(func() error {
 		return session.Transact(t.Context(), pool, func(tx pgx.Tx) error {
 			_, err := tx.Exec(t.Context(), `CREATE TABLE written ()`)
@@ -52,7 +58,7 @@ func TestACancelledWaitForTheStandbyIsNoCommit(t *testing.T) {
 
 	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	require.ErrorIs(t, session.AwaitStandby(ctx, pool, name), context.DeadlineExceeded)
+	require.ErrorIs(t, awaitStandby(ctx), context.DeadlineExceeded)
 }
 
 func TestTheShorterIdleLimitWins(t *testing.T) {
