@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/IBM/sarama"
 
@@ -26,6 +27,7 @@ const (
 
 // truncation is what the log held before an unclean election.
 type truncation struct {
+	began time.Time
 	// from is at or before the offsets where the old log and the new one part.
 	from places
 	// events has the biz IDs in the old log from there on.
@@ -53,7 +55,7 @@ func (r *run) truncateLog(ctx context.Context, s step) error {
 	wait := func(what string, try func() error) func() error {
 		return func() error { return r.until(ctx, what, func(context.Context) error { return try() }) }
 	}
-	var t truncation
+	t := truncation{began: time.Now()}
 	var ends, read places
 	noteEnds := func(into *places) func() error {
 		return wait("Kafka tells where the log ends", func() (err error) { *into, err = r.kafka.ends(); return err })
@@ -176,6 +178,15 @@ func (r *run) repair(ctx context.Context, round round) error {
 	})
 	if err != nil {
 		return err
+	}
+	// Without this an operator would have no reason to run the repair.
+	var reported bool
+	err = r.db.Consumer.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pgonce.inbox_skipped WHERE cause = 'truncated' AND noticed_at > $1)`, t.began).Scan(&reported)
+	if err != nil {
+		return err
+	}
+	if !reported {
+		return errors.New("no consumer has reported that the log was truncated")
 	}
 	repaired, err := r.reconcile(ctx, gone, "--repair")
 	if err != nil {
