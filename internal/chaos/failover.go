@@ -282,6 +282,6 @@ func unclaimed(ctx context.Context, db *pgxpool.Pool, events []string) (n int64,
 
 // claimedAfter returns those of events whose transactions began after a moment.
 func claimedAfter(ctx context.Context, db *pgxpool.Pool, events []string, moment time.Time) (later []string, err error) {
-	err = db.QueryRow(ctx, `SELECT array_agg(biz_id) FROM pgonce.inbox WHERE biz_id = ANY ($1) AND claimed_at > $2`, events, moment).Scan(&later)
+	err = db.QueryRow(ctx, `SELECT array_agg(biz_id) FROM pgonce.inbox WHERE biz_id = ANY ($1) AND applied_at > $2`, events, moment).Scan(&later)
 	return later, err
 }

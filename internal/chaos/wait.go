@@ -40,13 +40,17 @@ func (r *run) watch(ctx context.Context) {
 func (r *run) until(ctx context.Context, what string, try func(context.Context) error) error {
 	backlog := func() int64 { return max(r.committed.Load(), r.due.Load()) - min(r.applied.Load(), r.messages) }
 	enough := min(r.messages, messagesPerRound) / 1000
-	peak, deadline := backlog(), time.Now().Add(r.patience)
+	peak, deadline, noted := backlog(), time.Now().Add(r.patience), time.Now()
 	for {
 		attempt, cancel := context.WithTimeout(ctx, r.patience)
 		err := try(attempt)
 		cancel()
 		if err == nil {
 			return nil
+		}
+		if time.Since(noted) >= reportPause {
+			noted = time.Now()
+			r.note("  still waiting until %s: %v", what, err)
 		}
 		now := backlog()
 		if peak = max(peak, now); now <= peak-enough {
