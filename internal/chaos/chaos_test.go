@@ -28,9 +28,10 @@ func namesIn(r round) (names []string) {
 
 func TestEveryFaultIsScheduledAndTheMessagesAddUp(t *testing.T) {
 	t.Parallel()
-	for _, messages := range []int64{minMessages, 200_001, 1_000_000, 99_999_999} {
+	for _, messages := range []int64{minMessages, 50_000, 100_000, 200_001, 1_000_000, 99_999_999} {
 		opts := options{seed: 1, messages: messages}
 		rounds := opts.plan()
+		require.Equal(t, messages < secondRoundAt, len(rounds) == 2)
 		require.ElementsMatch(t, opts.faultNames(), append(namesIn(rounds[0]), namesIn(rounds[1])...))
 		var scripted, allowance int64
 		for i, round := range rounds {

@@ -2,11 +2,11 @@
 // consumers while it breaks all of them, and then checks that each committed
 // message took effect once and in order.
 //
-// A run has a round of a minute or two for every 200,000 messages, and from 2 to
-// 25 rounds. Each round injects every kind of fault, several at a time, in an
-// order and for lengths that the seed decides. The seed does not decide what a
-// fault catches in flight, so two runs differ. The exception is the unclean
-// election, which comes alone, after every other round.
+// A run has a round of a minute or two for every 200,000 messages, up to 25. Each
+// round injects every kind of fault, several at a time, in an order and for
+// lengths that the seed decides. Only the unclean election comes alone, after
+// every second round, beginning with the first. The seed does not decide what a
+// fault catches in flight, so two runs differ.
 package main
 
 import (
@@ -76,7 +76,7 @@ func newCommand() *cobra.Command {
 	flags.StringVar(&opts.mode, "mode", "mixed", "inbox mode: single, shared, batch, or mixed for a consumer of each")
 	flags.DurationVar(&opts.patience, "patience", 2*time.Minute, "how long the run may make no progress before it fails")
 	flags.StringVar(&opts.faults, "faults", "", "inject only the faults whose names match this regular expression, such as 'standby|failed over' (default all)")
-	flags.IntVar(&opts.rounds, "rounds", 0, "how often to inject each fault (default once for every 200,000 messages, and at least twice)")
+	flags.IntVar(&opts.rounds, "rounds", 0, "how often to inject each fault (default once for every 200,000 messages, and at least twice from 100,000 on)")
 	flags.BoolVar(&opts.pgBouncer, "pgbouncer", true, "connect a producer, a relay and a consumer through PgBouncer")
 	command.AddCommand(produceCommand(), consumeCommand())
 	return command

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -12,8 +11,9 @@ import (
 
 const (
 	messagesPerRound = 200_000
-	// With minRounds, every fault also meets a system that has been through all the others.
-	minRounds = 2
+	// From secondRoundAt messages on, every fault also meets a system that has been
+	// through all the others. A smaller run is meant to end within a few minutes.
+	secondRoundAt = 100_000
 	// maxRounds keeps the oversized events, which grow each round, within the outbox's limit.
 	maxRounds = 25
 	// An ordinary round has this many times the messages of a lone fault's round.
@@ -107,6 +107,17 @@ type round struct {
 	messages, allowance int64
 }
 
+// roundCount returns how many ordinary rounds the run has.
+func (o *options) roundCount() int {
+	switch {
+	case o.rounds != 0:
+		return o.rounds
+	case o.messages < secondRoundAt:
+		return 1
+	}
+	return int(min(max(1+(o.messages-1)/messagesPerRound, 2), maxRounds))
+}
+
 // plan is the schedule that the options stand for.
 func (o *options) plan() []round {
 	random := rand.New(rand.NewPCG(o.seed, 0))
@@ -147,7 +158,7 @@ func (o *options) plan() []round {
 	if o.faults != "" {
 		longestPause = shortPause
 	}
-	for i := range cmp.Or(o.rounds, int(min(max(1+(o.messages-1)/messagesPerRound, minRounds), maxRounds))) {
+	for i := range o.roundCount() {
 		add(i, tracks(), ordinaryShare, longestPause)
 		if i%2 == 0 {
 			add(i, [][]fault{loneFaults()}, 1, 0)
