@@ -76,7 +76,19 @@ func abandon(wire *pgconn.PgConn) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
 	defer cancel()
-	_ = wire.CancelRequest(ctx)
+	// The request gets longer than we wait for it, because PgBouncer 1.18 crashes
+	// if a client hangs up on a cancel request that is still under way.
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		request, cancel := context.WithTimeout(context.Background(), 15*time.Second)
+		defer cancel()
+		_ = wire.CancelRequest(request)
+	}()
+	select {
+	case <-answered:
+	case <-ctx.Done():
+	}
 	_ = wire.Close(ctx)
 }
 
