@@ -78,6 +78,13 @@ func runChaos(parent context.Context, opts options, out io.Writer) (err error) {
 
 	var watcher sync.WaitGroup
 	watcher.Go(func() { r.watch(ctx) })
+	for _, at := range []*site{r.producerSite, r.consumerSite} {
+		watcher.Go(func() {
+			if err := at.keepPgBouncer(ctx, r.say); err != nil {
+				fail(err)
+			}
+		})
+	}
 	if err := r.play(ctx); err != nil {
 		fail(err)
 	}

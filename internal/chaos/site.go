@@ -78,6 +78,31 @@ func (s *site) start(ctx context.Context, pgBouncer bool) (err error) {
 	return s.addStandby(ctx)
 }
 
+// keepPgBouncer replaces a PgBouncer that has ended, as a service manager would,
+// and tells its last words. Versions 1.18 to 1.20 can crash on a cancel request.
+func (s *site) keepPgBouncer(ctx context.Context, say func(format string, args ...any)) error {
+	for s.bouncer != nil {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-s.bouncer.Process().Done():
+		}
+		say("the %s's PgBouncer has ended, and is started again:\n%s", s.name, s.bouncer.Process().Output().Tail(3))
+		if err := s.bouncer.Close(); err != nil {
+			return err
+		}
+		s.bouncer = nil
+		// It is ready only when the database is, and a fault may keep that down for a while.
+		next, err := stack.StartPgBouncer(ctx, urlOf(s.pool))
+		if err != nil {
+			return fmt.Errorf("start the %s's PgBouncer again: %w", s.name, err)
+		}
+		s.bouncer = next
+		s.pooled.each(func(p *stack.Proxy) { p.Retarget(next.Addr()) })
+	}
+	return nil
+}
+
 // url returns the database's URL for a client that finds it at addrs.
 func (s *site) url(client string, addrs ...string) string {
 	u, _ := url.Parse(s.primary.URL()) // The stack has made it.

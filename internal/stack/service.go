@@ -30,6 +30,9 @@ func (s *Service) Addr() string { return s.addr }
 // URL returns the URL that clients connect to.
 func (s *Service) URL() string { return s.url }
 
+// Process returns the server's process.
+func (s *Service) Process() *Process { return s.process }
+
 // Close kills the server.
 func (s *Service) Close() error {
 	s.process.Kill()
