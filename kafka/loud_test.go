@@ -104,13 +104,21 @@ func TestLoudWhenAnUncleanElectionTruncatesTheLog(t *testing.T) {
 	stopped := newSpeller(t, testenv.Pool(t), cluster.Brokers(), topic)
 	running.run()
 	stop := stopped.run()
+	// While brokers come and go the publisher may send a record twice, so offsets are not known beforehand.
+	applied := func(s *speller, words string) (end string) {
+		s.awaitWords(words)
+		last, _ := lag(t, s.config, s.options)
+		end = fmt.Sprint(last.End)
+		s.awaitSaved(end)
+		return end
+	}
 	running.send("a b")
-	stopped.awaitSaved("2")
+	replicated := applied(stopped, "a b")
 
 	require.NoError(t, cluster.Kill(1))
 	running.send("c d e")
-	running.awaitSaved("5")
-	stopped.awaitSaved("5")
+	applied(running, "a b c d e")
+	applied(stopped, "a b c d e")
 	stop()
 
 	// Broker 1 leads without c, d and e. New records take their offsets, and more.
@@ -120,7 +128,7 @@ func TestLoudWhenAnUncleanElectionTruncatesTheLog(t *testing.T) {
 	stopped.run()
 	for _, s := range []*speller{running, stopped} {
 		s.awaitWords("a b c d e f g h i j")
-		require.Equal(t, "truncated 2", s.skipped())
+		require.Equal(t, "truncated "+replicated, s.skipped())
 		s.requireWarning("truncated")
 	}
 }
