@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -149,7 +150,7 @@ func TestTheLoserOfARaceIsJudgedByWhatTheWinnerLeft(t *testing.T) {
 			_, err := s.race(level, "paid", "cancelled", pgx.Tx.Commit)
 			var pgErr *pgconn.PgError
 			require.ErrorAs(t, err, &pgErr)
-			require.Equal(t, "40001", pgErr.Code)
+			require.Equal(t, pgerrcode.SerializationFailure, pgErr.Code)
 			s.expect(1, "cancelled", machine.NotAllowed, "paid")
 		})
 	}

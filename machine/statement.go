@@ -9,10 +9,11 @@ import (
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
-// The update's condition reads the locked status and not the table's: after a
-// wait, the statement's snapshot still shows the row as it was before the
-// winner. As a scalar subquery, it also fails if the ID matches several rows.
-// $2 has no cast, so that it takes the column's type.
+// Say two transactions move one row from "pending". The second waits for the
+// first one's lock, and then its snapshot still shows "pending": only the row that
+// FOR NO KEY UPDATE returns has the new status. So the update's condition reads
+// that, and not the table. As a scalar subquery, it also fails if the ID matches
+// several rows. $2 has no cast, so that it takes the column's type.
 const moveSQL = `
 	WITH pgonce_locked AS MATERIALIZED (
 		SELECT t.%[3]s::text AS status FROM %[1]s AS t WHERE t.%[2]s = $1 FOR NO KEY UPDATE

@@ -29,8 +29,9 @@ const (
 	maxShards = 64
 )
 
-// The lock's transaction idles while another connection migrates. A timeout that
-// ended it would let a second migrator in. Older servers lack transaction_timeout.
+// The lock's transaction idles while another connection migrates. If a timeout
+// ended it, a second migrator would start beside the first, so both timeouts are
+// turned off. Going through pg_settings skips one that an older server lacks.
 const tryLock = `SELECT pg_try_advisory_xact_lock(hashtextextended($1, 0)), count(set_config(name, '0', true))
 	FROM pg_settings WHERE name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')`
 

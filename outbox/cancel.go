@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
 // Cancel withdraws this source's scheduled events that have event's Type and
@@ -24,7 +26,7 @@ func (o *Outbox) CancelSQL(ctx context.Context, tx SQLTx, event Event) (inTime b
 	return o.cancel(ctx, onSQL(tx), &event)
 }
 
-func (o *Outbox) cancel(ctx context.Context, exec execer, e *Event) (bool, error) {
+func (o *Outbox) cancel(ctx context.Context, exec outboxstore.Exec, e *Event) (bool, error) {
 	if e.BizID == "" {
 		return false, errors.New("outbox: Event.BizID is empty: give the scheduled event's biz ID, or its ULID if it had none")
 	}
@@ -32,9 +34,9 @@ func (o *Outbox) cancel(ctx context.Context, exec execer, e *Event) (bool, error
 		return false, fmt.Errorf("outbox: %w", err)
 	}
 	deliverAt, delay := e.schedule()
-	rows, err := exec(ctx, o.sql.cancel, []byte(o.source), []byte(e.Type), []byte(e.BizID), []byte(e.Occurrence), deliverAt, delay)
+	inTime, err := o.store.Cancel(ctx, exec, e.Type, e.BizID, e.Occurrence, deliverAt, delay)
 	if err != nil {
-		return false, fmt.Errorf("outbox: cancel: %w", o.schema.Explain(err))
+		return false, fmt.Errorf("outbox: cancel: %w", err)
 	}
-	return rows > 0, nil
+	return inTime, nil
 }

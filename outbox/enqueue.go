@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"fmt"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/oklog/ulid/v2"
 	"go.opentelemetry.io/otel/codes"
@@ -16,6 +14,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/telemetry"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -23,37 +22,22 @@ import (
 // maxCallBytes keeps one call well below PostgreSQL's limit on a JSON value.
 const maxCallBytes = 128 << 20
 
-// row is an event as it is stored. The tags match the insertMany statement.
-type row struct {
-	ID          string            `json:"id"`
-	Topic       string            `json:"topic"`
-	Type        string            `json:"type"`
-	Key         string            `json:"key"`
-	BizID       string            `json:"biz_id"`
-	ContentType string            `json:"content_type"`
-	Headers     map[string]string `json:"headers,omitempty"`
-	Payload     []byte            `json:"payload"`
-	DeliverAt   *string           `json:"deliver_at,omitempty"`
-	Delay       *string           `json:"delay,omitempty"`
-	Occurrence  string            `json:"occurrence,omitempty"`
-}
-
-func (o *Outbox) enqueue(ctx context.Context, exec execer, events ...Event) ([]string, error) {
+func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...Event) ([]string, error) {
 	if err := o.check(events); err != nil || len(events) == 0 {
 		return nil, err
 	}
 	ctx, span := o.tracer.Start(ctx, "create "+events[0].Topic, trace.WithSpanKind(trace.SpanKindProducer))
 	defer span.End()
 
-	ids, rows := make([]string, len(events)), make([]row, len(events))
+	ids, rows := make([]string, len(events)), make([]outboxstore.NewEvent, len(events))
 	for i := range events {
 		rows[i] = newRow(ctx, &events[i])
 		ids[i] = rows[i].ID
 	}
 	describe(span, rows)
-	if err := o.insert(ctx, exec, rows); err != nil {
+	if err := o.store.Insert(ctx, exec, rows); err != nil {
 		span.SetStatus(codes.Error, "insert failed")
-		return nil, fmt.Errorf("outbox: enqueue: %w", o.schema.Explain(err))
+		return nil, fmt.Errorf("outbox: enqueue: %w", err)
 	}
 	if o.enqueued.Enabled(ctx) {
 		for i := range rows {
@@ -80,56 +64,10 @@ func (o *Outbox) check(events []Event) error {
 	return nil
 }
 
-func (o *Outbox) insert(ctx context.Context, exec execer, rows []row) error {
-	if r := &rows[0]; len(rows) == 1 && r.DeliverAt == nil && r.Delay == nil {
-		return o.insertOne(ctx, exec, r)
-	}
-	// Every driver and query mode can pass bytes, which is not so for arrays.
-	encoded, err := json.Marshal(rows)
-	if err != nil {
-		return err
-	}
-	_, err = exec(ctx, o.sql.insertMany, []byte(o.source), encoded)
-	return err
-}
-
-func (o *Outbox) insertOne(ctx context.Context, exec execer, r *row) error {
-	var headers string
-	if len(r.Headers) > 0 {
-		encoded, err := json.Marshal(r.Headers)
-		if err != nil {
-			return err
-		}
-		headers = string(encoded)
-	}
-	statement, param := o.sql.insertASCII, func(s string) any { return s }
-	if !ascii(o.source, r.Type, r.Key, r.BizID, r.ContentType, headers) {
-		statement, param = o.sql.insertOne, func(s string) any { return []byte(s) }
-	}
-	var headersOrNull any
-	if headers != "" {
-		headersOrNull = param(headers)
-	}
-	_, err := exec(ctx, statement,
-		r.ID, param(o.source), r.Topic, param(r.Type), param(r.Key), param(r.BizID), param(r.ContentType), headersOrNull, r.Payload)
-	return err
-}
-
-func ascii(texts ...string) bool {
-	for _, s := range texts {
-		for i := range len(s) {
-			if s[i] >= utf8.RuneSelf {
-				return false
-			}
-		}
-	}
-	return true
-}
-
-func newRow(ctx context.Context, e *Event) row {
+func newRow(ctx context.Context, e *Event) outboxstore.NewEvent {
 	// ulid.Make's entropy is seeded from the clock, so two processes could agree.
 	id := ulid.MustNew(ulid.Now(), rand.Reader).String()
-	r := row{
+	r := outboxstore.NewEvent{
 		ID: id, Topic: e.Topic, Type: e.Type, Key: cmp.Or(e.Key, e.BizID, id), BizID: cmp.Or(e.BizID, id),
 		ContentType: e.ContentType, Payload: e.Payload, Occurrence: e.Occurrence,
 	}
@@ -172,7 +110,7 @@ func (e *Event) schedule() (deliverAt, delay *string) {
 	return deliverAt, delay
 }
 
-func describe(span trace.Span, rows []row) {
+func describe(span trace.Span, rows []outboxstore.NewEvent) {
 	if !span.IsRecording() {
 		return
 	}

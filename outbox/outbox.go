@@ -21,6 +21,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/telemetry"
 )
@@ -46,10 +47,8 @@ type Config struct {
 
 // Outbox enqueues the events of one source. It is safe for concurrent use.
 type Outbox struct {
-	source   string
-	schema   schema.Name
+	store    *outboxstore.Producer
 	maxBytes int
-	sql      statements
 	tracer   trace.Tracer
 	enqueued metric.Int64Counter
 }
@@ -84,10 +83,8 @@ func New(cfg Config) (*Outbox, error) {
 		return nil, fmt.Errorf("outbox: Config.MeterProvider: %w", err)
 	}
 	return &Outbox{
-		source:   source,
-		schema:   name,
+		store:    outboxstore.NewProducer(name, source),
 		maxBytes: cmp.Or(cfg.MaxEventBytes, defaultMaxEventBytes),
-		sql:      newStatements(name),
 		tracer:   telemetry.Tracer(cfg.TracerProvider, "outbox"),
 		enqueued: enqueued,
 	}, nil
@@ -135,12 +132,9 @@ func only(ids []string, err error) (string, error) {
 	return ids[0], nil
 }
 
-// execer runs a statement with either driver and counts the rows affected.
-type execer func(ctx context.Context, query string, args ...any) (int64, error)
-
 var errNoTx = errors.New("the transaction is nil: pass the one that writes the business rows")
 
-func onPgx(tx pgx.Tx) execer {
+func onPgx(tx pgx.Tx) outboxstore.Exec {
 	return func(ctx context.Context, query string, args ...any) (int64, error) {
 		if tx == nil {
 			return 0, errNoTx
@@ -150,7 +144,7 @@ func onPgx(tx pgx.Tx) execer {
 	}
 }
 
-func onSQL(tx SQLTx) execer {
+func onSQL(tx SQLTx) outboxstore.Exec {
 	return func(ctx context.Context, query string, args ...any) (int64, error) {
 		if tx == nil {
 			return 0, errNoTx

@@ -6,6 +6,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -28,7 +29,7 @@ func (o *Outbox) PublisherSQL(tx SQLTx) message.Publisher { return publisher{o, 
 
 type publisher struct {
 	box  *Outbox
-	exec execer
+	exec outboxstore.Exec
 }
 
 func (p publisher) Publish(topic string, messages ...*message.Message) error {

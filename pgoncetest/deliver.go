@@ -3,7 +3,6 @@ package pgoncetest
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,11 +10,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/oklog/ulid/v2"
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -131,8 +130,8 @@ func (h *Harness) run(inboxes []*inbox.Inbox, topics []string, next func(context
 
 // checkConsumer keeps failures in another schema from passing for success.
 func (h *Harness) checkConsumer(ctx context.Context, consumer string) error {
-	known, err := collect(ctx, h, `SELECT true FROM {schema}.inbox_consumer WHERE consumer = $1`, []any{consumer}, pgx.RowTo[bool])
-	if err == nil && len(known) == 0 {
+	known, err := inboxstore.NewConsumer(h.pool, h.schema, consumer).IsRegistered(ctx)
+	if err == nil && !known {
 		return fmt.Errorf("inbox %s does not use schema %s: give it the harness's database and schema", consumer, h.schema)
 	}
 	return err
@@ -148,21 +147,18 @@ func storedNames(m inbox.Message) (names []string) {
 
 // failures describes the messages with one of these IDs or identities that are set aside.
 func (h *Harness) failures(ctx context.Context, consumer string, topics []string, delivered [][]string) ([]error, error) {
-	names, err := json.Marshal(delivered)
-	if err != nil || delivered == nil {
-		return nil, err
+	aside, err := inboxstore.NewConsumer(h.pool, h.schema, consumer).FindAside(ctx, topics, delivered)
+	var failures []error
+	for _, m := range aside {
+		state := "is waiting for a retry: " + m.Reason
+		if m.Parked {
+			state = "is parked: " + m.Reason
+		} else if m.Reason == "" {
+			state = "is held behind an earlier message of its key"
+		}
+		failures = append(failures, fmt.Errorf("message %q of type %q %s", m.BizID, m.Type, state))
 	}
-	const query = `
-		SELECT type, biz_id, CASE WHEN parked_at IS NOT NULL THEN 'is parked: ' || reason
-			WHEN reason = '' THEN 'is held behind an earlier message of its key' ELSE 'is waiting for a retry: ' || reason END
-		FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND EXISTS (SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
-			WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence))
-		ORDER BY seq LIMIT 20`
-	return collect(ctx, h, query, []any{consumer, topics, string(names)}, func(row pgx.CollectableRow) (failure, err error) {
-		var typ, bizID, state string
-		err = row.Scan(&typ, &bizID, &state)
-		return fmt.Errorf("message %q of type %q %s", bizID, typ, state), err
-	})
+	return failures, err
 }
 
 // record is a message as the relay would send it. Its fields overrule its headers.

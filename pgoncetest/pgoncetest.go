@@ -12,19 +12,18 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/migrations"
 	"github.com/pgonce/pgonce/outbox"
 )
 
-// patience bounds each call.
-const patience = time.Minute
+// callTimeout bounds each call.
+const callTimeout = time.Minute
 
 // Harness looks at one pgonce schema for one test, and sees all that is
 // committed there. Its methods end the test if the database fails, so call them
@@ -74,7 +73,7 @@ func (h *Harness) NotEnqueued(unwanted outbox.Event) {
 
 func (h *Harness) context() (context.Context, context.CancelFunc) {
 	// The test's own context has ended by the time that its cleanups run.
-	return context.WithTimeout(context.WithoutCancel(h.t.Context()), patience)
+	return context.WithTimeout(context.WithoutCancel(h.t.Context()), callTimeout)
 }
 
 func (h *Harness) must(err error) {
@@ -91,41 +90,24 @@ type event struct {
 	waitingSince *time.Time
 }
 
-const eventsSQL = `SELECT ` + wire.Columns + `, waiting_since FROM (
-		SELECT position, id, created_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
-			NULL::timestamptz AS waiting_since FROM {schema}.outbox
-		UNION ALL
-		SELECT seq, id, due_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
-			scheduled_at FROM {schema}.outbox_scheduled
-	) AS o WHERE ` + wire.NotBlank + ` ORDER BY waiting_since IS NOT NULL, position`
-
-// collect returns a T for each row of a query, whatever the session's settings.
-func collect[T any](ctx context.Context, h *Harness, query string, args []any, scan pgx.RowToFunc[T]) (all []T, err error) {
-	err = session.Transact(ctx, h.pool, func(tx pgx.Tx) error {
-		rows, _ := tx.Query(ctx, h.schema.SQL(query), args...)
-		all, err = pgx.CollectRows(rows, scan)
-		return err
-	})
-	return all, err
-}
-
 func (h *Harness) events(ctx context.Context) ([]event, error) {
-	return collect(ctx, h, eventsSQL, nil, func(row pgx.CollectableRow) (e event, err error) {
-		var w wire.Event
-		if err := row.Scan(append(w.Fields(), &e.waitingSince)...); err != nil {
-			return e, err
-		}
-		m, err := w.Message()
+	stored, err := outboxstore.New(h.pool, h.schema).AllEvents(ctx)
+	if err != nil {
+		return nil, err
+	}
+	events := make([]event, len(stored))
+	for i, e := range stored {
+		m, err := e.Message()
 		if err != nil {
-			return e, err
+			return nil, err
 		}
-		m.Metadata[wire.WatermillID] = w.ID
-		e.Message = inbox.Message{
-			Identity: inbox.Identity{Source: w.Source, Type: w.Type, BizID: w.BizID, Occurrence: w.Occurrence},
-			ID:       w.ID, Topic: w.Topic, Key: w.Key, Time: w.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
-		}
-		return e, nil
-	})
+		m.Metadata[wire.WatermillID] = e.ID
+		events[i] = event{waitingSince: e.WaitingSince, Message: inbox.Message{
+			Identity: inbox.Identity{Source: e.Source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence},
+			ID:       e.ID, Topic: e.Topic, Key: e.Key, Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
+		}}
+	}
+	return events, nil
 }
 
 func (h *Harness) find(want outbox.Event) (all, matching []event) {

@@ -5,186 +5,168 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
-// maxKeysBehind bounds the keys that a lane remembers. Past it, all the topic's
+// maxKeysAside bounds the keys that a sender remembers. Past it, all the topic's
 // events go through outbox_aside: slower, but still in order.
-const maxKeysBehind = 10_000
+const maxKeysAside = 10_000
 
 // pass is one walk over a topic's rows in outbox_aside.
 type pass struct {
 	// due is when to send the next page. It is zero while no pass is needed.
 	due time.Time
-	// after is the last seq looked at.
-	after  int64
+	// next is where that page begins.
+	next int64
+	// failed says that an event of this pass is still unsent.
 	failed bool
 }
 
-func (l *lane) markBehind(key string) {
-	if len(l.behind) < maxKeysBehind {
-		l.behind[key] = true
-	} else if !l.behind[key] {
-		l.allBehind = true
+func (s *sender) markAside(key string) {
+	if len(s.keysAside) < maxKeysAside {
+		s.keysAside[key] = true
+	} else if !s.keysAside[key] {
+		s.allAside = true
 	}
 }
 
-func (l *lane) planPass() {
-	if l.pass.due.IsZero() {
-		l.pass.due = time.Now().Add(l.passPause.NextBackOff())
+func (s *sender) planPass() {
+	if s.pass.due.IsZero() {
+		s.pass.due = time.Now().Add(s.passPause.NextBackOff())
 	}
 }
 
 // setAside stores events in outbox_aside: parked if there are reasons, one for each.
-func (l *lane) setAside(ctx context.Context, events []*event, reasons []string) error {
+func (s *sender) setAside(ctx context.Context, events []*event, reasons []string) error {
 	if len(events) == 0 {
 		return nil
 	}
 	keys := make([]string, len(events))
 	for i, e := range events {
 		keys[i] = e.Key
-		l.markBehind(e.Key)
+		s.markAside(e.Key)
 	}
 	parked := len(reasons)
 	if parked == 0 {
 		reasons = make([]string, len(events))
 	}
-	if err := l.fenced(ctx, l.db.sql.setAside, l.topic, positionsOf(events), keys, reasons); err != nil {
+	if err := s.lease.SetAside(ctx, s.topic, positionsOf(events), keys, reasons); err != nil {
 		return fmt.Errorf("set events aside: %w", err)
 	}
-	l.window.settle(events)
-	l.reportParked(ctx, events[:parked], reasons)
-	if l.allBehind {
-		l.planPass()
+	s.window.settle(events)
+	s.reportParked(ctx, events[:parked], reasons)
+	if s.allAside {
+		s.planPass()
 	}
 	return nil
 }
 
-// tendAside notices what operators did, and sends what is due.
-func (l *lane) tendAside(ctx context.Context) error {
-	if l.pass.due.IsZero() && l.parked > 0 && time.Since(l.parkedCounted) >= operatorPoll {
-		expected := l.parked
-		if err := l.countParked(ctx); err != nil {
+// retryAside starts a pass if an operator has retried or discarded a parked event,
+// and sends the pages that are due.
+func (s *sender) retryAside(ctx context.Context) error {
+	if s.pass.due.IsZero() && s.parked > 0 && time.Since(s.parkedCounted) >= operatorPoll {
+		expected := s.parked
+		if err := s.countParked(ctx); err != nil {
 			return err
 		}
-		if l.parked != expected {
-			l.pass.due = time.Now()
+		if s.parked != expected {
+			s.pass.due = time.Now()
 		}
 	}
-	// Two pages for each new batch, so that a pass gains on a backlog.
+	// Each turn of the loop in run may set one more batch aside. Sending two pages
+	// in a turn lets the pass catch up.
 	for range 2 {
-		if l.pass.due.IsZero() || time.Now().Before(l.pass.due) {
+		if s.pass.due.IsZero() || time.Now().Before(s.pass.due) {
 			break
 		}
-		if err := l.sendPage(ctx); err != nil {
+		if err := s.sendPage(ctx); err != nil {
 			return fmt.Errorf("send the events set aside: %w", err)
 		}
 	}
 	return nil
 }
 
-func (l *lane) countParked(ctx context.Context) error {
-	l.parkedCounted = time.Now()
-	return l.db.read(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(l.db.sql.countParked, l.topic), &l.parked) })
+func (s *sender) countParked(ctx context.Context) (err error) {
+	s.parkedCounted = time.Now()
+	s.parked, err = s.store.CountParked(ctx, s.topic)
+	return err
 }
 
-func (l *lane) sendPage(ctx context.Context) error {
-	if l.pass.after == 0 {
-		// Counting first makes whatever an operator does during the pass start another.
-		if err := l.countParked(ctx); err != nil {
+func (s *sender) sendPage(ctx context.Context) error {
+	if s.pass.next == 0 {
+		// An operator may retry an event that this pass has already gone by. Counting
+		// before the pass, not after, makes that show as a change, which starts another.
+		if err := s.countParked(ctx); err != nil {
 			return err
 		}
 	}
-	positions, last, err := l.nextPage(ctx)
+	page, err := s.store.ReadAside(ctx, s.topic, s.pass.next, batchLimit)
 	if err != nil {
 		return err
 	}
-	events, gone, err := l.loadEvents(ctx, positions)
+	s.pass.next = page.Next
+	events, gone, err := s.loadEvents(ctx, page.Free)
 	if err != nil {
 		return err
 	}
-	o, err := l.send(ctx, events)
+	o, err := s.send(ctx, events)
 	if err != nil {
 		return err
 	}
-	if err := l.settleAside(ctx, o, gone); err != nil {
+	if err := s.settleAside(ctx, o, gone); err != nil {
 		return err
 	}
 
 	if len(o.acknowledged) > 0 {
-		l.passPause.Reset()
+		s.passPause.Reset()
 	}
-	l.pass.failed = l.pass.failed || len(o.unsent) > 0
+	s.pass.failed = s.pass.failed || len(o.unsent) > 0
 	switch {
 	case o.unavailable:
-		l.allBehind, l.failing, l.pass = true, true, pass{}
-		l.planPass()
-	case last && !o.madeRoom:
-		return l.endPass(ctx)
+		s.allAside, s.failing, s.pass = true, true, pass{}
+		s.planPass()
+	case page.Last && !o.setAsideMeanwhile:
+		return s.endPass(ctx)
 	case o.err != nil && len(o.acknowledged) == 0:
-		l.pass.due = time.Now().Add(l.passPause.NextBackOff())
+		s.pass.due = time.Now().Add(s.passPause.NextBackOff())
 	}
 	return nil
 }
 
 // settleAside stores the outcome of sending events that are set aside.
-func (l *lane) settleAside(ctx context.Context, o outcome, gone []int64) error {
+func (s *sender) settleAside(ctx context.Context, o outcome, gone []int64) error {
 	done := append(gone, positionsOf(o.acknowledged)...)
 	if len(done)+len(o.rejected) == 0 {
 		return nil
 	}
-	if err := l.fenced(ctx, l.db.sql.settleAside, done, positionsOf(o.rejected), append([]string{}, o.reasons...)); err != nil {
+	if err := s.lease.SettleAside(ctx, done, positionsOf(o.rejected), o.reasons); err != nil {
 		return fmt.Errorf("record what was sent: %w", err)
 	}
-	l.reportParked(ctx, o.rejected, o.reasons)
+	s.reportParked(ctx, o.rejected, o.reasons)
 	return nil
 }
 
-func (l *lane) endPass(ctx context.Context) error {
-	l.failing, l.pass = l.pass.failed, pass{}
-	if l.failing {
-		l.planPass()
+func (s *sender) endPass(ctx context.Context) error {
+	s.failing, s.pass = s.pass.failed, pass{}
+	if s.failing {
+		s.planPass()
 	} else {
-		l.passPause.Reset()
-		if l.trouble.Clear() { // An operator has discarded what was failing.
-			l.publishingStall.Clear()
+		s.passPause.Reset()
+		if s.trouble.Clear() { // An operator has discarded what was failing.
+			s.publishingStall.Clear()
 		}
 	}
-	return l.loadKeysBehind(ctx)
-}
-
-// nextPage moves the pass on, and returns the positions that are free to go.
-func (l *lane) nextPage(ctx context.Context) (positions []int64, last bool, err error) {
-	var seq, position int64
-	var free bool
-	var size, bytes, rows int
-	// An operator's retry or discard frees events, and counts once a failover cannot undo it.
-	err = l.db.readDurable(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(l.db.sql.asidePage, l.topic, l.pass.after, batchEvents), []any{&seq, &position, &free, &size}, func() {
-			if bytes >= batchBytes {
-				return
-			}
-			l.pass.after, bytes, rows = seq, bytes+size, rows+1
-			if free {
-				positions = append(positions, position)
-			}
-		})
-	})
-	return positions, rows < batchEvents && bytes < batchBytes, err
+	return s.loadKeysAside(ctx)
 }
 
 // loadEvents returns the events at positions, in that order, and the positions
 // whose events somebody has deleted.
-func (l *lane) loadEvents(ctx context.Context, positions []int64) (events []*event, gone []int64, err error) {
-	gone = []int64{}
+func (s *sender) loadEvents(ctx context.Context, positions []int64) (events []*event, gone []int64, err error) {
 	if len(positions) == 0 {
-		return nil, gone, nil
+		return nil, nil, nil
 	}
 	found := make(map[int64]*event, len(positions))
-	var row event
-	err = l.db.read(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanEach(b.Queue(l.db.sql.asideEvents, positions), row.Fields(), func() { found[row.Position] = new(row) })
-	})
+	err = s.store.EventsAt(ctx, positions, func(e *wire.Event) { found[e.Position] = &event{Event: *e} })
 	if err != nil {
 		return nil, nil, err
 	}
@@ -196,28 +178,29 @@ func (l *lane) loadEvents(ctx context.Context, positions []int64) (events []*eve
 		}
 	}
 	if len(gone) > 0 {
-		l.log.Error("unpublished events were deleted from the outbox", "topic", l.topic, "count", len(gone), "first_position", gone[0])
+		s.log.Error("unpublished events were deleted from the outbox", "topic", s.topic, "count", len(gone), "first_position", gone[0])
 	}
 	return events, gone, nil
 }
 
-func (l *lane) loadKeysBehind(ctx context.Context) error {
-	l.behind, l.allBehind = map[string]bool{}, false
-	var key string
-	return l.db.readDurable(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(l.db.sql.asideKeys, l.topic, maxKeysBehind+1), []any{&key}, func() { l.markBehind(key) })
-	})
+func (s *sender) loadKeysAside(ctx context.Context) error {
+	s.keysAside, s.allAside = map[string]bool{}, false
+	keys, err := s.store.AsideKeys(ctx, s.topic, maxKeysAside+1)
+	for _, key := range keys {
+		s.markAside(key)
+	}
+	return err
 }
 
-func (l *lane) reportParked(ctx context.Context, events []*event, reasons []string) {
+func (s *sender) reportParked(ctx context.Context, events []*event, reasons []string) {
 	if len(events) == 0 {
 		return
 	}
-	l.parked += len(events)
-	l.meters.countParked(ctx, l.topic, len(events))
+	s.parked += len(events)
+	s.meters.countParked(ctx, s.topic, len(events))
 	first := events[0]
-	l.log.Error("parked; later events of the key are held: see `relay parked list`",
-		"count", len(events), "topic", l.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", reasons[0])
+	s.log.Error("parked; later events of the key are held: see `relay parked list`",
+		"count", len(events), "topic", s.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", reasons[0])
 }
 
 func positionsOf(events []*event) []int64 {

@@ -15,23 +15,13 @@
 //
 // The outbox is a log whose positions come from a sequence, so transactions
 // commit out of position order. The cursor is a mark, the highest position
-// read, plus the gaps below it: positions handed out but not yet seen.
+// read, plus the gaps below it: positions handed out but not yet seen. A gap is
+// dropped only once every transaction that could fill it has ended. Package
+// internal/cursor has the rules.
 //
-// One snapshot reads the gaps that have filled and the rows above the mark, in
-// position order. If B was enqueued after A committed, B has the higher position
-// and no snapshot shows B without A, so that order is each key's order. A read
-// that reaches its limit says nothing about higher positions.
-//
-// A gap is dropped on proof alone. A writer takes its transaction id before its
-// position, so an id that the relay takes after seeing a gap is higher than the
-// id of whoever owns it. That id is the gap's proof: once every older
-// transaction has ended, an empty gap stays empty. Proofs are never stored,
-// so a restore into another cluster needs no repair.
-//
-// Under a long transaction gaps cannot be dropped, and reading them all would
-// make each poll slower. A gap found empty after its proof is quiet: it can fill
-// only when a transaction older than the proof ends. Polls leave quiet gaps out,
-// and are repeated with them if their snapshot shows such an end.
+// The reader polls the log and hands each event to its topic's sender. The window
+// bounds the events between the two. The checkpointer stores the cursor as far as
+// the senders have finished, and renews the lease with the same write.
 //
 // # When the database changes under the relay
 //
@@ -49,9 +39,9 @@
 // Every relay, active or not, remembers the last event that it saw at the mark.
 // If a rewind takes that away, it says so in the log and in outbox_rewind.
 //
-// # Lanes
+// # Senders
 //
-// Each topic has a lane, which sends an event only when all earlier ones of its
+// Each topic has a sender, which publishes an event only when all earlier ones of its
 // key are acknowledged or precede it in one batch. The stored cursor passes an
 // event once it is acknowledged or set aside in the table outbox_aside:
 //
@@ -63,7 +53,7 @@
 //   - An event whose key has anything set aside goes behind it. Behind a parked
 //     event it is held.
 //
-// The lane alone adds to its topic's rows, and sends them in passes: with
-// back-off while some fail, and when an operator has retried or discarded a
-// parked one.
+// Only the sender adds to its topic's rows. It sends them in passes, each a walk
+// from the oldest row to the newest: with back-off while some fail, and when an
+// operator has retried or discarded a parked one.
 package relay

@@ -95,7 +95,7 @@ func TestOrderedWhenAKeyWithManyHeldEventsIsRetriedUnderTraffic(t *testing.T) {
 	r.awaitCount(0, anyAside)
 }
 
-func TestContainedBeyondTheKeysThatALaneRemembers(t *testing.T) {
+func TestContainedBeyondTheKeysThatASenderRemembers(t *testing.T) {
 	t.Parallel()
 	const keys = 10_500
 	r := newRig(t)

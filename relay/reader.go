@@ -6,22 +6,22 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
+	"github.com/pgonce/pgonce/internal/cursor"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
-const (
-	// One read, and one call to a batch publisher, ends at either limit. The
-	// event that crosses the byte limit is still part of it.
-	batchEvents = 4000
-	batchBytes  = 4 << 20
+// batchLimit ends one read, and one call to a batch publisher.
+var batchLimit = outboxstore.Limit{Events: 4000, Bytes: 4 << 20}
 
+const (
 	// The pause between polls grows from busyPoll to idlePoll while they find nothing.
 	// A shorter busyPoll only makes the batches smaller, and costs latency through CPU.
 	busyPoll = 2500 * time.Microsecond
 	idlePoll = 90 * time.Millisecond
-	// An idle relay only glances at the sequence, but reads in full this often.
+	// An idle relay asks only for the sequence's last position, but does a full
+	// read this often, which also checks the lease and the mark.
 	fullReadEvery = time.Second
 
 	// Most gaps fill by themselves within milliseconds, so a proof is worth a
@@ -35,34 +35,14 @@ const (
 
 var errTooManyGaps = fmt.Errorf("%d gaps wait for a long transaction, which is the limit: end the one that `relay status` names", maxGaps)
 
-// reader polls the log and hands what it finds to the lanes.
+// reader polls the log and hands what it finds to the senders.
 type reader struct {
 	*term
-	cursor cursor
-	markID string
-	xmax   uint64
+	cursor *cursor.Cursor
+	// proved is when the gaps were last given a proof.
 	proved time.Time
 	// foundNothing is when a read last found no event, if it was the last read.
 	foundNothing time.Time
-}
-
-// page is the answer to one query.
-type page struct {
-	server server
-	snap   snapshot
-	head   head
-	events []*event
-	full   bool
-}
-
-// head is what a read learns about the cursor, on the snapshot of its events.
-type head struct {
-	inTerm bool
-	// revision and storedMark are the stored cursor's.
-	revision, storedMark int64
-	lastPosition         int64
-	// idAtMark is the ID of the event at the reader's mark, and empty if there is none.
-	idAtMark string
 }
 
 func (r *reader) run(ctx context.Context) error {
@@ -76,7 +56,7 @@ func (r *reader) run(ctx context.Context) error {
 		}
 		if !r.active.Load() {
 			r.setActive(ctx, true)
-			r.log.Info("publishing", "term", r.number, "mark", r.cursor.mark)
+			r.log.Info("publishing", "term", r.lease.Term, "mark", r.cursor.Mark())
 		}
 		if r.dbTrouble.Err() != nil || !r.started.Load() {
 			r.databaseWorks()
@@ -98,143 +78,88 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 	if err := r.prove(ctx); err != nil {
 		return false, false, err
 	}
-	q := r.cursor.next()
-	more = q.to < len(r.cursor.gaps)
-	p, err := r.fetch(ctx, q)
+	q := r.cursor.Next()
+	var events []*event
+	page, err := r.lease.Read(ctx, q, batchLimit, func(e *wire.Event) { events = append(events, &event{Event: *e}) })
+	if err == nil {
+		err = r.check(ctx, page.Head, len(events))
+	}
 	if err != nil {
 		return false, false, err
 	}
 
-	moved := progress{markID: r.markID}
-	positions := make([]int64, len(p.events))
-	for i, e := range p.events {
-		positions[i] = e.Position
-		if e.Position > r.cursor.mark {
-			moved.markID = e.ID
-		} else {
-			moved.late = append(moved.late, e.Position)
-		}
-		moved.newest = later(moved.newest, e.Time)
+	answer := cursor.Found{Snapshot: page.Snapshot, Positions: positionsOf(events), Full: page.Full}
+	var newest time.Time
+	for _, e := range events {
+		answer.LastID, newest = e.ID, later(newest, e.Time)
 	}
-	var ok bool
-	if moved.gaps, ok = r.cursor.advance(q, p.snap, positions, p.full); !ok {
+	progress, ok := r.cursor.Advance(q, answer)
+	if !ok {
 		return false, true, nil
 	}
-	if len(r.cursor.gaps) > maxGaps && r.cursor.quiet >= maxGaps {
+	if gaps, skippable := r.cursor.Gaps(); gaps > maxGaps && skippable >= maxGaps {
 		return false, false, errTooManyGaps
 	}
-	if len(p.events) > 0 {
-		if err := r.db.awaitStandby(ctx, p.server); err != nil {
+	if found = len(events) > 0; found {
+		if err := r.store.AwaitStandby(ctx, page.Server); err != nil {
 			return false, false, err
 		}
-	}
-	r.markID, moved.mark = moved.markID, r.cursor.mark
-	r.seen = lastSeen{
-		server: p.server, xmax: p.snap.xmax, revision: p.head.revision,
-		position: moved.mark, id: moved.markID, newest: later(r.seen.newest, moved.newest),
-	}
-	if r.foundNothing = (time.Time{}); len(p.events) == 0 {
+		r.foundNothing = time.Time{}
+	} else {
 		r.foundNothing = time.Now()
 	}
-	if len(p.events) > 0 || len(moved.gaps) > 0 {
-		r.window.add(moved, p.events)
-		r.dispatch(p.events)
+	r.seen = outboxstore.Sighting{
+		Server: page.Server, Xmax: page.Snapshot.Xmax, Revision: page.Revision,
+		Mark: progress.Mark, MarkID: progress.MarkID, Newest: later(r.seen.Newest, newest),
 	}
-	return len(p.events) > 0, more || p.full, nil
+	if found || len(progress.Gaps) > 0 {
+		r.window.add(progress, newest, events)
+		r.dispatch(events)
+	}
+	return found, !q.Tail || page.Full, nil
 }
 
 // stillIdle reports that there is no gap and no position above the mark.
 func (r *reader) stillIdle(ctx context.Context) (idle bool, err error) {
-	if len(r.cursor.gaps) > 0 || time.Since(r.foundNothing) >= fullReadEvery {
+	if gaps, _ := r.cursor.Gaps(); gaps > 0 || time.Since(r.foundNothing) >= fullReadEvery {
 		return false, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	var last int64
-	err = r.db.pool.QueryRow(ctx, r.db.sql.lastPosition).Scan(&last)
-	return last == r.cursor.mark, err
+	last, err := r.store.LastPosition(ctx)
+	return last == r.cursor.Mark(), err
 }
 
 func (r *reader) prove(ctx context.Context) error {
-	unproved := r.cursor.unproved()
+	unproved := r.cursor.Unproved()
 	if unproved == 0 || unproved < proveGaps && time.Since(r.proved) < proveEvery {
 		return nil
 	}
-	var xid uint64
-	if err := r.db.write(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(r.db.sql.freshID), &xid) }); err != nil {
+	xid, err := r.store.TakeTransactionID(ctx)
+	if err != nil {
 		return err
 	}
-	r.cursor.prove(xid)
+	r.cursor.Prove(xid)
 	r.proved = time.Now()
 	return nil
 }
 
-func (r *reader) fetch(ctx context.Context, q query) (page, error) {
-	var p page
-	h := &p.head
-	bytes := 0
-	// Both statements fill one page, which ends at the first limit reached.
-	collect := func(rows pgx.Rows) error {
-		var row event
-		_, err := pgx.ForEachRow(rows, row.Fields(), func() error {
-			if !p.full {
-				p.events = append(p.events, new(row))
-				bytes += row.Size()
-				p.full = len(p.events) >= batchEvents || bytes >= batchBytes
-			}
-			return nil
-		})
+// check returns an error unless the cursor fits the database that a read came from.
+func (r *reader) check(ctx context.Context, head cursor.Head, events int) error {
+	mark, hadEvent := r.cursor.Mark(), r.cursor.MarkID() != ""
+	if err := r.cursor.Check(head); errors.Is(err, cursor.ErrReset) {
+		return needsRepair(err.Error())
+	} else if err != nil || head.IDAtMark != "" || mark == 0 {
 		return err
 	}
-	var err error
-	p.server, err = r.db.readPrimary(ctx, func(b *pgx.Batch) {
-		b.Queue(keepPlans)
-		scanRow(b.Queue(r.db.sql.readHead, r.holder, r.number, r.cursor.mark),
-			&p.snap.xmin, &p.snap.xmax, &p.snap.running, &h.inTerm, &h.revision, &h.storedMark, &h.lastPosition, &h.idAtMark)
-		if gaps := r.cursor.gaps[q.from:q.to]; len(gaps) > 0 {
-			firsts, lasts := make([]int64, len(gaps)), make([]int64, len(gaps))
-			for i, g := range gaps {
-				firsts[i], lasts[i] = g.first, g.last
-			}
-			b.Queue(r.db.sql.readGaps, batchEvents, batchBytes, firsts, lasts).Query(collect)
-		}
-		if q.to == len(r.cursor.gaps) {
-			b.Queue(r.db.sql.readTail, batchEvents, batchBytes, r.cursor.mark).Query(collect)
-		}
-	})
-	if err != nil {
-		return page{}, err
-	}
-	return p, r.verify(ctx, p)
-}
 
-// verify returns an error unless the cursor in memory fits the database that p came from.
-func (r *reader) verify(ctx context.Context, p page) error {
-	h, mark := p.head, r.cursor.mark
-	gone := h.idAtMark == ""
-	reset := h.lastPosition < mark || !gone && h.idAtMark != r.markID
-	switch {
-	case !h.inTerm:
-		return errLeaseLost
-	case reset && r.xmax == 0: // The first read of a term has the stored cursor.
-		return needsRepair("the sequence is below the cursor, or another event has taken the cursor's position")
-	case reset || p.snap.xmax < r.xmax || gone && h.storedMark < mark:
-		return errors.New("the database has gone back in time, or events were deleted as they went out: reloading the cursor")
-	}
-	r.xmax = p.snap.xmax
-	if !gone || mark == 0 {
-		return nil
-	}
-
-	// This database has stored our mark, so it had the event, and somebody deleted it.
-	if r.markID != "" {
-		r.markID = ""
+	// Somebody has deleted the event at the mark.
+	if hadEvent {
 		r.log.Warn("the newest published event was deleted from the outbox; publishing goes on, but any unpublished event deleted with it is lost", "position", mark)
 	}
-	if len(p.events) == 0 {
+	if events == 0 {
 		return nil
 	}
-	// The table may have been emptied with its sequence, which has since passed the
-	// mark again. Moving the cursor on would hide the events below it from the audit.
+	// Say the mark is 9, and TRUNCATE ... RESTART IDENTITY has run. New events took
+	// 1 to 8, 9 was rolled back, and this read found 10. The audit knows 1 to 8 by
+	// their being newer than every event read, so it must run before 10 counts as read.
 	return r.audit(ctx)
 }

@@ -16,6 +16,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -55,19 +56,18 @@ type Config struct {
 
 // Relay publishes the events of one outbox.
 type Relay struct {
-	db        database
+	store     *outboxstore.Store
 	publish   publishFunc
 	holder    string
-	lease     time.Duration
-	retention time.Duration
-	archive   bool
+	leaseTime time.Duration
+	retention outboxstore.Retention
 	log       *slog.Logger
 	meters    *meters
 
 	// Between terms these belong to Run, and during one to its reader.
-	seen lastSeen
+	seen outboxstore.Sighting
 	// unrecorded is what was seen before a rewind that outbox_rewind does not have yet.
-	unrecorded *lastSeen
+	unrecorded *outboxstore.Sighting
 
 	running, active, started   atomic.Bool
 	dbTrouble, publishingStall pace.Trouble
@@ -100,12 +100,11 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 	// The suffix keeps two relays of one name apart.
 	holder := safe.Text(cmp.Or(cfg.Name, host, "relay"), 200) + "/" + rand.Text()[:8]
 	return &Relay{
-		db:        newDatabase(pool, name),
+		store:     outboxstore.New(pool, name),
 		publish:   publishThrough(publisher),
 		holder:    holder,
-		lease:     lease,
-		retention: cmp.Or(cfg.Retention, defaultRetention),
-		archive:   cfg.Archive,
+		leaseTime: lease,
+		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, defaultRetention), Archive: cfg.Archive, Batch: cleanBatch},
 		log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
 		meters:    meters,
 	}, nil
@@ -123,20 +122,20 @@ func (r *Relay) Run(ctx context.Context) error {
 	defer r.running.Store(false)
 	defer r.started.Store(false)
 	r.setActive(ctx, false)
-	leaving, cancel := pace.Linger(ctx, drainTime+handoverTime)
+	handover, cancel := pace.Linger(ctx, drainTime+handoverTime)
 	defer cancel()
-	defer r.release(leaving)
+	defer r.release(handover)
 
 	pause := pace.Backoff(50*time.Millisecond, 2*time.Second)
 	for checked := false; ; {
 		began := time.Now()
 		var err error
 		if !checked {
-			err = r.db.checkSchema(ctx)
+			err = r.store.CheckSchema(ctx)
 			checked = err == nil
 		}
 		if checked {
-			err = r.lead(ctx, leaving)
+			err = r.serveTerm(ctx, handover)
 		}
 		if ctx.Err() != nil {
 			return nil
@@ -149,11 +148,11 @@ func (r *Relay) Run(ctx context.Context) error {
 			pause.Reset()
 		}
 		wait := standbyPoll
-		if errors.Is(err, errLeaseLost) {
+		if errors.Is(err, outboxstore.ErrLeaseLost) {
 			r.log.Warn("standing down", "reason", err)
 		} else if err != nil {
 			wait = pause.NextBackOff()
-			if r.seen.server.synchronous && errors.Is(err, context.DeadlineExceeded) {
+			if r.seen.Server.Synchronous && errors.Is(err, context.DeadlineExceeded) {
 				err = fmt.Errorf("%w; commits wait for a synchronous standby: check that it is connected", err)
 			}
 			if r.dbTrouble.Fail(err) {
@@ -166,8 +165,8 @@ func (r *Relay) Run(ctx context.Context) error {
 	}
 }
 
-// lead serves one term if the lease is free, and returns nil if it is not.
-func (r *Relay) lead(ctx, leaving context.Context) error {
+// serveTerm publishes for one term if the lease is free, and returns nil if it is not.
+func (r *Relay) serveTerm(ctx, handover context.Context) error {
 	t, err := r.acquire(ctx)
 	if err != nil {
 		return fmt.Errorf("take the lease: %w", err)
@@ -180,7 +179,7 @@ func (r *Relay) lead(ctx, leaving context.Context) error {
 	}
 	defer r.publishingStall.Clear()
 	defer r.setActive(ctx, false)
-	return t.run(ctx, leaving)
+	return t.run(ctx, handover)
 }
 
 // databaseWorks records a success, and reports whether it is the first since

@@ -5,11 +5,11 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -51,7 +51,8 @@ func (p oneByOne) publishBatch(ctx context.Context, topic string, messages []*me
 
 	var mu sync.Mutex
 	errs := slices.Repeat([]error{errNotTried}, len(messages))
-	// A slow publisher is no failing one: it stops starting calls in good time.
+	// A slow publisher may not get through the batch in one attempt. Starting no
+	// call after stopAt leaves the rest untried, where a timeout would fail them.
 	stopAt := time.Now().Add(publishTimeout / 3)
 	work := func() {
 		for indexes := range keys {
@@ -70,21 +71,12 @@ func (p oneByOne) publishBatch(ctx context.Context, topic string, messages []*me
 		}
 	}
 
-	done := make(chan struct{})
-	var workers atomic.Int64
-	workers.Store(int64(min(keysAtOnce, len(byKey))))
-	for range workers.Load() {
-		go func() {
-			work()
-			if workers.Add(-1) == 0 {
-				close(done)
-			}
-		}()
+	var workers sync.WaitGroup
+	for range min(keysAtOnce, len(byKey)) {
+		workers.Go(work)
 	}
-	select {
-	case <-done:
-	case <-ctx.Done():
-	}
+	// Its only error is that ctx is done, which each unanswered message reports below.
+	_, _ = detach.Call(ctx, 0, func() (struct{}, error) { workers.Wait(); return struct{}{}, nil })
 
 	mu.Lock()
 	defer mu.Unlock()

@@ -2,10 +2,10 @@ package relay
 
 import (
 	"context"
-	"maps"
 	"sync"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/cursor"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -15,26 +15,6 @@ const (
 	windowBytes  = 16 << 20
 )
 
-// progress is how far the cursor has moved since it was last stored.
-type progress struct {
-	mark   int64
-	markID string
-	newest time.Time
-	gaps   gapChanges
-	// late lists the positions that were found in gaps.
-	late []int64
-}
-
-func (p *progress) add(next progress) {
-	p.mark, p.markID = next.mark, next.markID
-	p.newest = later(p.newest, next.newest)
-	if p.gaps == nil {
-		p.gaps = gapChanges{}
-	}
-	maps.Copy(p.gaps, next.gaps)
-	p.late = append(p.late, next.late...)
-}
-
 func later(a, b time.Time) time.Time {
 	if b.After(a) {
 		return b
@@ -42,9 +22,12 @@ func later(a, b time.Time) time.Time {
 	return a
 }
 
-// read is the progress of one read, which counts once its events are settled.
+// read is one read of the log. Its progress may be stored once its events, and
+// those of all earlier reads, are settled: acknowledged or set aside.
 type read struct {
-	progress
+	progress cursor.Progress
+	// newest is the latest enqueue time among its events.
+	newest    time.Time
 	unsettled int
 }
 
@@ -63,15 +46,18 @@ type window struct {
 	mu            sync.Mutex
 	events, bytes int
 	reads         []*read
-	settled       progress
+	// settled and newest sum up the reads that may be stored.
+	settled cursor.Progress
+	newest  time.Time
 }
 
-func newWindow(stored progress) *window {
+func newWindow(c *cursor.Cursor) *window {
+	stored := cursor.Progress{Mark: c.Mark(), MarkID: c.MarkID()}
 	return &window{progressed: make(chan struct{}, 1), shrunk: make(chan struct{}, 1), settled: stored}
 }
 
-func (w *window) add(p progress, events []*event) {
-	r := &read{progress: p, unsettled: len(events)}
+func (w *window) add(p cursor.Progress, newest time.Time, events []*event) {
+	r := &read{progress: p, newest: newest, unsettled: len(events)}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, e := range events {
@@ -98,19 +84,18 @@ func (w *window) settle(events []*event) {
 
 func (w *window) collect() {
 	for len(w.reads) > 0 && w.reads[0].unsettled == 0 {
-		w.settled.add(w.reads[0].progress)
+		w.settled.Add(w.reads[0].progress)
+		w.newest = later(w.newest, w.reads[0].newest)
 		w.reads[0] = nil
 		w.reads = w.reads[1:]
 		signal(w.progressed)
 	}
 }
 
-func (w *window) takeProgress() progress {
+func (w *window) takeProgress() (p cursor.Progress, newest time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	p := w.settled
-	w.settled.gaps, w.settled.late = nil, nil
-	return p
+	return w.settled.Take(), w.newest
 }
 
 func (w *window) waitForRoom(ctx context.Context) {

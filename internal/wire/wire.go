@@ -38,8 +38,8 @@ const Tombstone = "pgonce_tombstone"
 const Columns = `o.position, o.id, o.created_at, o.source, o.topic, o.type, o.key, o.biz_id,
 	o.occurrence, o.content_type, o.headers::text, o.payload`
 
-// NotBlank is true of the outbox row o unless retention has blanked it. That
-// befalls the row at the cursor, which cannot be deleted and is no event any more.
+// NotBlank is true of the outbox row o if it is an event. Retention cannot delete
+// the row at the cursor's mark, so it empties that row instead.
 const NotBlank = `o.topic <> ''`
 
 // Event is a row of the outbox.

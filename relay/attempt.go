@@ -19,7 +19,9 @@ const (
 	// on a narrow link, one large event would otherwise be cut off for ever.
 	publishTimeout        = 30 * time.Second
 	longestPublishTimeout = 2 * time.Minute
-	maxReasonBytes        = 2000
+	// An attempt is slow once it has had no answer for slowAnswer.
+	slowAnswer     = 3 * time.Second
+	maxReasonBytes = 2000
 )
 
 // errNotTried marks an event that did not fail itself: it only has to wait.
@@ -33,13 +35,13 @@ type outcome struct {
 	// err is a failure that is worth a retry.
 	err         error
 	unavailable bool
-	// madeRoom says that the events, and others after them, were set aside
+	// setAsideMeanwhile says that the events, and others after them, were set aside
 	// while the attempt lasted.
-	madeRoom bool
+	setAsideMeanwhile bool
 }
 
 // send makes one attempt to publish events. Its error is the database's.
-func (l *lane) send(ctx context.Context, events []*event) (outcome, error) {
+func (s *sender) send(ctx context.Context, events []*event) (outcome, error) {
 	if len(events) == 0 {
 		return outcome{}, nil
 	}
@@ -50,50 +52,52 @@ func (l *lane) send(ctx context.Context, events []*event) (outcome, error) {
 	go func() {
 		defer close(answered)
 		began := time.Now()
-		messages, errs := l.attempt(ctx, events)
+		messages, errs := s.attempt(ctx, events)
 		o = sortResults(events, errs)
-		l.meters.recordAttempt(ctx, l.topic, began, events, messages, errs)
+		s.meters.recordAttempt(ctx, s.topic, began, events, messages, errs)
 	}()
-	madeRoom, err := l.awaitAnswer(ctx, events, answered)
+	setAsideMeanwhile, err := s.awaitAnswer(ctx, events, answered)
 	if err != nil {
 		cancel()
 		<-answered
 		return outcome{}, err
 	}
-	o.madeRoom = madeRoom
+	o.setAsideMeanwhile = setAsideMeanwhile
 	if ctx.Err() == nil {
-		l.reportHealth(o)
+		s.reportHealth(o)
 	}
 	return o, nil
 }
 
-// awaitAnswer keeps a slow attempt from holding other topics. Once the window
-// is full it sets aside the events being sent, then all that follow them.
-func (l *lane) awaitAnswer(ctx context.Context, sending []*event, answered <-chan struct{}) (madeRoom bool, err error) {
-	for slow := false; !slow; slow = l.window.full() {
+// awaitAnswer waits for an attempt to end. While it lasts the topic's events pile
+// up, and once they fill the window no other topic's are read. So it then sets
+// aside the events being sent, and all that follow them. The answer still counts
+// when it comes.
+func (s *sender) awaitAnswer(ctx context.Context, sending []*event, answered <-chan struct{}) (setAsideMeanwhile bool, err error) {
+	for slow := false; !slow; slow = s.window.full() {
 		select {
 		case <-answered:
 			return false, nil
-		case <-time.After(patience):
+		case <-time.After(slowAnswer):
 		}
 	}
-	l.allBehind = true
-	if sending[0].read != nil {
-		err = l.setAside(ctx, sending, nil)
+	s.allAside = true
+	if sending[0].read != nil { // Otherwise they are set aside already.
+		err = s.setAside(ctx, sending, nil)
 	}
 	for err == nil {
 		select {
 		case <-answered:
 			return true, nil
-		case <-l.queued:
-			err = l.setAside(ctx, l.take(), nil)
+		case <-s.queued:
+			err = s.setAside(ctx, s.take(), nil)
 		}
 	}
 	return true, err
 }
 
 // attempt returns an error for each event, and the messages of those it tried.
-func (l *lane) attempt(ctx context.Context, events []*event) ([]*message.Message, []error) {
+func (s *sender) attempt(ctx context.Context, events []*event) ([]*message.Message, []error) {
 	messages := make([]*message.Message, 0, len(events))
 	var unreadable []error
 	for _, e := range events {
@@ -107,17 +111,17 @@ func (l *lane) attempt(ctx context.Context, events []*event) ([]*message.Message
 
 	var errs []error
 	if len(messages) > 0 {
-		began, limit := time.Now(), max(l.timeLimit, publishTimeout)
+		began, limit := time.Now(), max(s.timeLimit, publishTimeout)
 		ctx, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
-		if errs = l.publish(ctx, l.topic, messages); len(errs) != len(messages) {
+		if errs = s.publish(ctx, s.topic, messages); len(errs) != len(messages) {
 			err := fmt.Errorf("PublishBatch returned %d results for %d messages: it must return one for each", len(errs), len(messages))
 			errs = slices.Repeat([]error{err}, len(messages))
 		}
 		if ctx.Err() != nil && !slices.Contains(errs, nil) {
-			l.timeLimit = min(2*limit, longestPublishTimeout)
+			s.timeLimit = min(2*limit, longestPublishTimeout)
 		} else if time.Since(began) < publishTimeout {
-			l.timeLimit = 0
+			s.timeLimit = 0
 		}
 	}
 	errs = append(errs, unreadable...)
@@ -127,7 +131,8 @@ func (l *lane) attempt(ctx context.Context, events []*event) ([]*message.Message
 	return messages, errs
 }
 
-// sortResults believes nothing about a key's events after its first failure.
+// sortResults counts a key's events after its first failure as unsent, whatever the
+// publisher says of them: they must be sent again after the one that failed.
 func sortResults(events []*event, errs []error) outcome {
 	o := outcome{acknowledged: make([]*event, 0, len(events))}
 	stopped := map[string]bool{}
@@ -156,17 +161,17 @@ func sortResults(events []*event, errs []error) outcome {
 }
 
 // reportHealth logs failures sparingly, and shows an outage in readiness.
-func (l *lane) reportHealth(o outcome) {
+func (s *sender) reportHealth(o outcome) {
 	if o.err == nil {
-		if l.trouble.Clear() {
-			l.log.Info("publishing again", "topic", l.topic)
+		if s.trouble.Clear() {
+			s.log.Info("publishing again", "topic", s.topic)
 		}
-	} else if l.trouble.Fail(o.err) {
-		l.log.Warn("cannot publish; events wait and are retried", "topic", l.topic, "error", o.err)
+	} else if s.trouble.Fail(o.err) {
+		s.log.Warn("cannot publish; events wait and are retried", "topic", s.topic, "error", o.err)
 	}
 	if o.err == nil || o.unavailable || len(o.acknowledged) > 0 {
-		l.publishingStall.Clear()
+		s.publishingStall.Clear()
 	} else {
-		l.publishingStall.Fail(fmt.Errorf("publish to topic %q: %w", l.topic, o.err))
+		s.publishingStall.Fail(fmt.Errorf("publish to topic %q: %w", s.topic, o.err))
 	}
 }

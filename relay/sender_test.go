@@ -80,13 +80,13 @@ func TestReadyOnceTheEventsThatFailAreDiscarded(t *testing.T) {
 	r.awaitReady(rl)
 }
 
-func TestLeaseIsRenewedWhileALaneWrites(t *testing.T) {
+func TestLeaseIsRenewedWhileASenderWrites(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.out.failWith(rejecting("a1"))
 	rl := r.startWith(r.pool, r.out, relay.Config{Lease: time.Second})
 	testenv.Eventually(t, "the lease", rl.Active)
-	// The lane's insert waits for this one, in the middle of its transaction.
+	// The sender's insert waits for this one, in the middle of its transaction.
 	blocker := r.begin()
 	_, err := blocker.Exec(t.Context(), r.sql("INSERT INTO {s}.outbox_aside (position, topic, key) VALUES (1, '', '')"))
 	require.NoError(t, err)
@@ -98,7 +98,7 @@ func TestLeaseIsRenewedWhileALaneWrites(t *testing.T) {
 	r.awaitCount(1, fmt.Sprintf("{s}.outbox_cursor WHERE revision > %d", revision+1))
 	require.Equal(t, 1, r.count("{s}.outbox_cursor WHERE term = 1"))
 
-	// The next term does wait for the lane.
+	// The next term does wait for the sender.
 	next := r.begin()
 	_, err = next.Exec(t.Context(), r.sql("SET LOCAL lock_timeout = '500ms'; UPDATE {s}.outbox_cursor SET term = term + 1"))
 	require.ErrorContains(t, err, "lock timeout")

@@ -17,7 +17,7 @@ func TestEventThatTakesLongerThanAnAttemptGetsMoreTime(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		var needs time.Duration
-		l := &lane{term: &term{Relay: &Relay{publish: func(ctx context.Context, _ string, _ []*message.Message) []error {
+		s := &sender{term: &term{Relay: &Relay{publish: func(ctx context.Context, _ string, _ []*message.Message) []error {
 			pace.Sleep(ctx, needs)
 			return []error{ctx.Err()}
 		}}}}
@@ -26,7 +26,7 @@ func TestEventThatTakesLongerThanAnAttemptGetsMoreTime(t *testing.T) {
 		} {
 			needs = step.needs * time.Second
 			began := time.Now()
-			l.attempt(t.Context(), []*event{{}})
+			s.attempt(t.Context(), []*event{{}})
 			require.Equal(t, step.gets*time.Second, time.Since(began))
 		}
 	})

@@ -1,0 +1,168 @@
+package outboxstore
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/cursor"
+	"github.com/pgonce/pgonce/internal/session"
+	"github.com/pgonce/pgonce/internal/wire"
+)
+
+// idAt is the ID of the event at a position, and empty if there is none.
+func idAt(position string) string {
+	return `coalesce((SELECT id FROM {schema}.outbox WHERE position = ` + position + `), '')`
+}
+
+const lastPositionSQL = `SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position`
+
+// LastPosition returns the last position that the sequence has handed out, committed or not.
+func (s *Store) LastPosition(ctx context.Context) (position int64, err error) {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	err = s.pool.QueryRow(ctx, s.lastPosition).Scan(&position)
+	return position, err
+}
+
+const takeTransactionIDSQL = `SELECT pg_current_xact_id()::text::bigint`
+
+// TakeTransactionID returns the id of a transaction that begins now.
+func (s *Store) TakeTransactionID(ctx context.Context) (xid uint64, err error) {
+	err = s.write(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(takeTransactionIDSQL), &xid) })
+	return xid, err
+}
+
+// With LIMIT as a parameter, PostgreSQL would plan each poll anew, to the same result.
+const keepPlansSQL = `SET LOCAL plan_cache_mode = force_generic_plan`
+
+var readHeadSQL = `
+	SELECT pg_snapshot_xmin(s)::text::bigint, pg_snapshot_xmax(s)::text::bigint,
+		ARRAY(SELECT pg_snapshot_xip(s)::text::bigint), c.holder = $1 AND c.term = $2, c.revision, c.mark,
+		(` + lastPositionSQL + `), ` + idAt("$3::bigint") + `
+	FROM pg_current_snapshot() AS s, {schema}.outbox_cursor AS c`
+
+var readGapsSQL = withinBytes(`
+	SELECT o.* FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS g(first, last, n), LATERAL (
+		SELECT * FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last ORDER BY position LIMIT $1::bigint
+	) AS o ORDER BY g.n, o.position LIMIT $1::bigint`)
+
+var readTailSQL = withinBytes(`
+	SELECT * FROM {schema}.outbox WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`)
+
+// withinBytes cuts rows, in position order, after the one that fills $2 bytes.
+func withinBytes(rows string) string {
+	return `SELECT ` + wire.Columns + ` FROM (
+			SELECT o.*, sum(` + eventSize + `) OVER (ORDER BY o.position ROWS UNBOUNDED PRECEDING) - ` + eventSize + ` AS bytes_before
+			FROM (` + rows + `) AS o
+		) AS o WHERE bytes_before < $2::bigint ORDER BY o.position`
+}
+
+// LogPage is what [Lease.Read] learns besides the events.
+type LogPage struct {
+	cursor.Head
+	Server Server
+	// Revision is the stored cursor's.
+	Revision int64
+	// Full says that the read stopped at its limit.
+	Full bool
+}
+
+// Read passes the events that q asks for to each, in position order and all from
+// one snapshot. each must copy what its argument points to. If there is an error,
+// the events must not be used.
+func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func(*wire.Event)) (LogPage, error) {
+	// One variable, since each would be allocated by itself.
+	var r struct {
+		LogPage
+		inTerm        bool
+		row           wire.Event
+		events, bytes int
+	}
+	// Each of the two statements keeps to the limit, but they must do so together.
+	collect := func(rows pgx.Rows) error {
+		_, err := pgx.ForEachRow(rows, r.row.Fields(), func() error {
+			if !r.Full {
+				each(&r.row)
+				r.events, r.bytes = r.events+1, r.bytes+r.row.Size()
+				r.Full = r.events >= limit.Events || r.bytes >= limit.Bytes
+			}
+			return nil
+		})
+		return err
+	}
+	s := l.store
+	var err error
+	r.Server, err = s.readPrimary(ctx, func(b *pgx.Batch) {
+		b.Queue(keepPlansSQL)
+		scanRow(b.Queue(s.readHead, l.holder, l.Term, q.Mark),
+			&r.Snapshot.Xmin, &r.Snapshot.Xmax, &r.Snapshot.Running, &r.inTerm, &r.Revision, &r.StoredMark, &r.LastPosition, &r.IDAtMark)
+		if len(q.Gaps) > 0 {
+			firsts, lasts := make([]int64, len(q.Gaps)), make([]int64, len(q.Gaps))
+			for i, g := range q.Gaps {
+				firsts[i], lasts[i] = g.First, g.Last
+			}
+			b.Queue(s.readGaps, limit.Events, limit.Bytes, firsts, lasts).Query(collect)
+		}
+		if q.Tail {
+			b.Queue(s.readTail, limit.Events, limit.Bytes, q.Mark).Query(collect)
+		}
+	})
+	if err == nil && !r.inTerm {
+		err = ErrLeaseLost
+	}
+	return r.LogPage, err
+}
+
+// Another transaction's lock on a row means that it is being cancelled, so the row
+// is skipped. Locking the term is a write, so it is done only when something is due.
+const releaseDueSQL = `
+	WITH ` + inTerm + `, candidate AS MATERIALIZED (
+		SELECT o.ctid AS row, due_at, seq, ` + eventSize + ` AS size FROM {schema}.outbox_scheduled AS o
+		WHERE CASE WHEN (SELECT min(due_at) FROM {schema}.outbox_scheduled) <= now() THEN EXISTS (SELECT FROM in_term) END
+			AND due_at <= now()
+		ORDER BY due_at, seq LIMIT $3::bigint FOR UPDATE SKIP LOCKED
+	), due AS (
+		DELETE FROM {schema}.outbox_scheduled WHERE ctid = ANY (ARRAY(
+			SELECT row FROM (SELECT row, sum(size) OVER (ORDER BY due_at, seq) - size AS bytes_before FROM candidate) AS c
+			WHERE bytes_before < $4::bigint))
+		RETURNING *
+	)
+	INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
+	SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
+	FROM due ORDER BY due_at, seq`
+
+// ReleaseDue moves a batch of scheduled events that are due into the log, and
+// returns how many. After the term it moves none.
+func (l *Lease) ReleaseDue(ctx context.Context, limit Limit) (released int64, err error) {
+	return l.store.change(ctx, releaseDueSQL, l.holder, l.Term, limit.Events, limit.Bytes)
+}
+
+const allEventsSQL = `SELECT ` + wire.Columns + `, waiting_since FROM (
+		SELECT position, id, created_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
+			NULL::timestamptz AS waiting_since FROM {schema}.outbox
+		UNION ALL
+		SELECT seq, id, due_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
+			scheduled_at FROM {schema}.outbox_scheduled
+	) AS o WHERE ` + wire.NotBlank + ` ORDER BY waiting_since IS NOT NULL, position`
+
+// Enqueued is an event in the log, or one that is scheduled.
+type Enqueued struct {
+	wire.Event
+	// WaitingSince is set while it is scheduled. Time is then when it falls due.
+	WaitingSince *time.Time
+}
+
+// AllEvents returns the whole log, then the scheduled events. It has no limit, so it is for tests.
+func (s *Store) AllEvents(ctx context.Context) (all []Enqueued, err error) {
+	err = session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, s.schema.SQL(allEventsSQL))
+		all, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (e Enqueued, err error) {
+			err = row.Scan(append(e.Fields(), &e.WaitingSince)...)
+			return e, err
+		})
+		return err
+	})
+	return all, err
+}

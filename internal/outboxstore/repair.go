@@ -1,0 +1,142 @@
+package outboxstore
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/session"
+)
+
+// inGap is true where the stored cursor has a gap at o's position.
+const inGap = `coalesce((SELECT g.last FROM {schema}.outbox_gap AS g WHERE g.first <= o.position ORDER BY g.first DESC LIMIT 1), 0) >= o.position`
+
+// The index on created_at serves only bitmap scans.
+const allowBitmapScansSQL = `SELECT set_config('enable_bitmapscan', 'on', true)`
+
+// An event below the mark and in no gap counts as read. If it is also newer than
+// all that were ever read, it took its position from a sequence that was reset.
+// Adding 0 leaves the planner only the index on created_at.
+const countSkippedSQL = `
+	SELECT count(*) FROM {schema}.outbox AS o
+	WHERE o.created_at > (SELECT newest FROM {schema}.outbox_cursor)
+		AND o.position + 0 <= (SELECT mark FROM {schema}.outbox_cursor) AND NOT ` + inGap
+
+// These two sequences decide the order in which events go out.
+const faultyOrderSQL = `
+	SELECT coalesce(string_agg(name, ' and '), '') FROM {schema}.faulty_sequences('{outbox_position,outbox_aside_seq_seq}')`
+
+// Audit counts the events that a reset sequence has put below the stored cursor,
+// and names the sequences, if any, that would put events out of order.
+func (s *Store) Audit(ctx context.Context) (skipped int64, faultySequences string, err error) {
+	err = s.read(ctx, auditTimeout, func(b *pgx.Batch) {
+		b.Queue(allowBitmapScansSQL)
+		scanRow(b.Queue(s.schema.SQL(countSkippedSQL)), &skipped)
+		scanRow(b.Queue(s.schema.SQL(faultyOrderSQL)), &faultySequences)
+	})
+	return skipped, faultySequences, err
+}
+
+const faultySequencesSQL = `SELECT name, highest FROM {schema}.faulty_sequences()`
+
+var cursorFitsSQL = `SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') AND (` + countSkippedSQL + `) = 0 FROM {schema}.outbox_cursor AS c`
+
+// Relays of the first release stop while mark_id names an event that is gone.
+var mendMarkIDSQL = `UPDATE {schema}.outbox_cursor SET mark_id = ` + idAt("mark") + ` WHERE mark_id <> ` + idAt("mark")
+
+// faultySequence is a row of faultySequencesSQL.
+type faultySequence struct {
+	Name    string
+	Highest int64
+}
+
+// Repair makes each sequence fit its table, and the cursor fit the outbox. It
+// returns how many events it gave new positions.
+//
+// Each sequence gets a transaction of its own. Holding the locks of several could
+// deadlock with a handler that uses them in another order.
+func (s *Store) Repair(ctx context.Context) (moved int64, err error) {
+	var faulty []faultySequence
+	var cursorFits bool
+	err = session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+		err := s.schema.Check(ctx, tx)
+		if err != nil {
+			return err
+		}
+		rows, _ := tx.Query(ctx, s.schema.SQL(faultySequencesSQL))
+		if faulty, err = pgx.CollectRows(rows, pgx.RowToStructByPos[faultySequence]); err != nil {
+			return err
+		}
+		return tx.QueryRow(ctx, s.schema.SQL(cursorFitsSQL)).Scan(&cursorFits)
+	})
+	if err != nil {
+		return 0, err
+	}
+	for _, sequence := range faulty {
+		if sequence.Name == "outbox_position" {
+			cursorFits = false
+		} else if err := s.mendSequence(ctx, sequence); err != nil {
+			return 0, fmt.Errorf("sequence %s: %w", sequence.Name, err)
+		}
+	}
+	err = s.writeBlocking(ctx, func(b *pgx.Batch) {
+		if !cursorFits {
+			s.reposition(b, &moved)
+		}
+		b.Queue(s.schema.SQL(mendMarkIDSQL))
+	})
+	return moved, err
+}
+
+// writeBlocking runs statements that make others wait. So it does not wait long
+// for a lock itself, and does not hold one for long if this process freezes.
+func (s *Store) writeBlocking(ctx context.Context, queue func(*pgx.Batch)) error {
+	return session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+		var batch pgx.Batch
+		batch.Queue(`SELECT set_config('lock_timeout', '5s', true), `+session.LimitIdle, statementTimeout.Milliseconds())
+		queue(&batch)
+		return tx.SendBatch(ctx, &batch).Close()
+	})
+}
+
+// mendSequence never lowers the sequence. ALTER SEQUENCE also keeps others from
+// drawing a number until the transaction ends.
+func (s *Store) mendSequence(ctx context.Context, sequence faultySequence) error {
+	quoted := pgx.Identifier{string(s.schema), sequence.Name}.Sanitize()
+	return s.writeBlocking(ctx, func(b *pgx.Batch) {
+		b.Queue(`ALTER SEQUENCE ` + quoted + ` CACHE 1 INCREMENT 1 NO CYCLE`)
+		b.Queue(`SELECT setval(tableoid, greatest(last_value, $1::bigint)) FROM `+quoted, sequence.Highest)
+	})
+}
+
+// reposition mends the outbox's sequence, and moves the unread events above all others.
+func (s *Store) reposition(batch *pgx.Batch, moved *int64) {
+	batch.Queue(s.schema.SQL(`LOCK TABLE {schema}.outbox IN EXCLUSIVE MODE`))
+	batch.Queue(s.schema.SQL(`ALTER SEQUENCE {schema}.outbox_position CACHE 1 INCREMENT 1 NO CYCLE`))
+	batch.Queue(s.schema.SQL(`UPDATE {schema}.outbox_cursor SET term = term + 1`))
+	batch.Queue(s.schema.SQL(`
+		SELECT setval('{schema}.outbox_position', greatest((SELECT mark FROM {schema}.outbox_cursor),
+			(SELECT max(position) FROM {schema}.outbox), (SELECT last_value FROM {schema}.outbox_position)))`))
+	// An unread event may be set aside already, as when an operator has parked it,
+	// and stays so. But below the mark, a new event has only taken the position of
+	// an old one that was set aside and then deleted.
+	batch.Queue(s.schema.SQL(`
+		DELETE FROM {schema}.outbox_aside AS a WHERE NOT EXISTS (
+			SELECT FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c
+			WHERE (o.position, o.topic, o.key) = (a.position, a.topic, a.key)
+				AND (o.position > c.mark OR o.created_at <= c.newest OR ` + inGap + `))`))
+	scanRow(batch.Queue(s.schema.SQL(`
+		WITH unread AS MATERIALIZED (
+			SELECT o.position AS old, nextval('{schema}.outbox_position') AS new
+			FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c
+			WHERE o.position > c.mark OR o.created_at > c.newest OR `+inGap+`
+			ORDER BY o.created_at, o.position
+		), moved AS (
+			UPDATE {schema}.outbox SET position = new FROM unread WHERE position = old RETURNING 1
+		), moved_aside AS (
+			UPDATE {schema}.outbox_aside SET position = new FROM unread WHERE position = old
+		)
+		SELECT count(*) FROM moved`)), moved)
+	batch.Queue(s.schema.SQL(`DELETE FROM {schema}.outbox_gap`))
+}

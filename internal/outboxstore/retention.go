@@ -1,0 +1,90 @@
+package outboxstore
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/wire"
+)
+
+// Retention says which events go, and how.
+type Retention struct {
+	// Keep is how long an event stays after it was published.
+	Keep time.Duration
+	// Archive moves the events to outbox_archive instead of deleting them.
+	Archive bool
+	// Batch bounds one transaction.
+	Batch Limit
+}
+
+// The result stays below the lowest gap, where an event may yet commit.
+const expiredUpToSQL = `
+	SELECT least(coalesce(max(position), 0),
+		(SELECT mark FROM {schema}.outbox_cursor), (SELECT min(first) - 1 FROM {schema}.outbox_gap))
+	FROM (SELECT * FROM {schema}.outbox_published WHERE NOT late ORDER BY late, position LIMIT $2::bigint) AS oldest
+	WHERE published_at < now() - make_interval(secs => $1)`
+
+// ExpiredUpTo looks at a batch of the oldest checkpoints, and returns the highest
+// position that they show to have expired.
+func (s *Store) ExpiredUpTo(ctx context.Context, r Retention) (position int64, err error) {
+	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
+		scanRow(b.Queue(s.schema.SQL(expiredUpToSQL), r.Keep.Seconds(), r.Batch.Events), &position)
+	})
+	return position, err
+}
+
+// The mark's row is replaced by a blank one, which keeps only its position and
+// ID: relays of the first release stop without it. Deleting and inserting
+// needs no privilege to update the outbox, which a relay's role lacks.
+const deleteExpiredSQL = `
+	WITH ` + inTerm + `, page AS MATERIALIZED (
+		SELECT position, ` + eventSize + ` AS size FROM {schema}.outbox AS o
+		WHERE EXISTS (SELECT FROM in_term) AND position > $3 AND position <= $4
+			AND (` + wire.NotBlank + ` OR position <> (SELECT mark FROM {schema}.outbox_cursor))
+		ORDER BY position LIMIT $5::bigint
+	), short AS MATERIALIZED (
+		SELECT position FROM (SELECT position, sum(size) OVER (ORDER BY position) - size AS bytes_before FROM page) AS p
+		WHERE bytes_before < $6::bigint
+	), deleted AS (
+		DELETE FROM {schema}.outbox WHERE position = ANY (ARRAY(
+			SELECT position FROM short
+			WHERE (SELECT true FROM {schema}.outbox_aside AS a WHERE a.position = short.position) IS NULL
+				AND (SELECT published_at >= now() - make_interval(secs => $7) FROM {schema}.outbox_published AS p
+					WHERE p.late AND p.position = short.position) IS NOT TRUE))
+		RETURNING *
+	), blanked AS (
+		INSERT INTO {schema}.outbox (position, id, created_at, source, topic, type, key, biz_id, payload)
+		SELECT position, id, 'epoch', '', '', '', '', '', '' FROM deleted WHERE position = (SELECT mark FROM {schema}.outbox_cursor)
+	), history AS (
+		DELETE FROM {schema}.outbox_published WHERE late AND position = ANY (ARRAY(SELECT position FROM deleted))
+	), archived AS (
+		INSERT INTO {schema}.outbox_archive
+			(position, created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
+		SELECT position, created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
+		FROM deleted AS o WHERE $8::boolean AND ` + wire.NotBlank + `
+	)
+	SELECT coalesce(max(position), 0) FROM short`
+
+// DeleteExpired removes a batch of the events above after, up to and including
+// upTo. It spares those that are set aside, and those that were published late and
+// have not expired yet. It returns the last position that it looked at, or 0 if
+// there was none or the term is over.
+func (l *Lease) DeleteExpired(ctx context.Context, r Retention, after, upTo int64) (reached int64, err error) {
+	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
+		scanRow(b.Queue(l.store.schema.SQL(deleteExpiredSQL), l.holder, l.Term,
+			after, upTo, r.Batch.Events, r.Batch.Bytes, r.Keep.Seconds(), r.Archive), &reached)
+	})
+	return reached, err
+}
+
+const forgetCheckpointsSQL = `
+	WITH ` + inTerm + `
+	DELETE FROM {schema}.outbox_published WHERE NOT late AND position < $3 AND EXISTS (SELECT FROM in_term)`
+
+// ForgetCheckpoints removes the records of checkpoints below a position, and returns
+// how many. The one at that position stays, to date the events that were spared.
+func (l *Lease) ForgetCheckpoints(ctx context.Context, below int64) (removed int64, err error) {
+	return l.store.change(ctx, forgetCheckpointsSQL, l.holder, l.Term, below)
+}

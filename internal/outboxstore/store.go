@@ -1,0 +1,104 @@
+package outboxstore
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/session"
+)
+
+// Deadlines turn a silent connection into an error.
+const (
+	leaseTimeout     = 5 * time.Second
+	statementTimeout = 10 * time.Second
+	auditTimeout     = 2 * time.Minute
+)
+
+// Store is a reader's way into one outbox.
+type Store struct {
+	pool   *pgxpool.Pool
+	schema schema.Name
+	// These statements run for each poll, so they are put together only once.
+	lastPosition, readHead, readGaps, readTail, awaitStandby, checkpoint string
+}
+
+// New does not connect.
+func New(pool *pgxpool.Pool, name schema.Name) *Store {
+	return &Store{
+		pool: pool, schema: name,
+		lastPosition: name.SQL(lastPositionSQL), readHead: name.SQL(readHeadSQL), readGaps: name.SQL(readGapsSQL),
+		readTail: name.SQL(readTailSQL), awaitStandby: name.SQL(awaitStandbySQL), checkpoint: name.SQL(checkpointSQL),
+	}
+}
+
+// CheckSchema returns an error unless the schema is migrated.
+func (s *Store) CheckSchema(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, leaseTimeout)
+	defer cancel()
+	return s.schema.Check(ctx, s.pool)
+}
+
+// Limit ends a batch of events at a count or at a size, whichever comes first.
+// The event that crosses the size is still part of the batch.
+type Limit struct{ Events, Bytes int }
+
+// eventSize is the size of the row o. It needs no payload to be fetched, and agrees with wire.Event.Size.
+const eventSize = `(octet_length(o.payload) + coalesce(octet_length(o.headers::text), 0))`
+
+// PostgreSQL keeps the plan of a prepared statement. One that it made while a
+// table was empty would scan the whole table for good, so leave it only the indexes.
+const useIndexesSQL = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true)`
+
+// read runs the queued statements on one snapshot.
+func (s *Store) read(ctx context.Context, timeout time.Duration, queue func(*pgx.Batch)) error {
+	return s.transact(ctx, timeout, `BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`, queue)
+}
+
+// write runs the queued statements in one transaction.
+func (s *Store) write(ctx context.Context, timeout time.Duration, queue func(*pgx.Batch)) error {
+	return s.transact(ctx, timeout, `BEGIN ISOLATION LEVEL READ COMMITTED`, queue)
+}
+
+// transact sends a whole transaction in one round trip, so a client that freezes holds no lock.
+func (s *Store) transact(ctx context.Context, timeout time.Duration, begin string, queue func(*pgx.Batch)) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	var batch pgx.Batch
+	batch.Queue(begin)
+	batch.Queue(session.Pin)
+	batch.Queue(useIndexesSQL)
+	queue(&batch)
+	batch.Queue(`COMMIT`)
+	err := s.pool.SendBatch(ctx, &batch).Close()
+	session.LeaveIfReadOnly(s.pool, err)
+	return s.schema.Explain(err)
+}
+
+// change runs one statement, and returns how many rows it changed.
+func (s *Store) change(ctx context.Context, statement string, args ...any) (rows int64, err error) {
+	err = s.write(ctx, statementTimeout, func(b *pgx.Batch) {
+		b.Queue(s.schema.SQL(statement), args...).Exec(func(tag pgconn.CommandTag) error {
+			rows = tag.RowsAffected()
+			return nil
+		})
+	})
+	return rows, err
+}
+
+// scanRow has a query's only row scanned into targets.
+func scanRow(query *pgx.QueuedQuery, targets ...any) {
+	query.QueryRow(func(row pgx.Row) error { return row.Scan(targets...) })
+}
+
+// scanEach has each of a query's rows scanned into targets, then calls fn.
+func scanEach(query *pgx.QueuedQuery, targets []any, fn func()) {
+	query.Query(func(rows pgx.Rows) error {
+		_, err := pgx.ForEachRow(rows, targets, func() error { fn(); return nil })
+		return err
+	})
+}

@@ -1,0 +1,49 @@
+package relay
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/pgonce/pgonce/internal/pace"
+)
+
+// checkpointEvery is the least time between two writes of the cursor.
+const checkpointEvery = 100 * time.Millisecond
+
+// checkpointer stores the cursor and, with the same write, renews the lease.
+type checkpointer struct {
+	*term
+	// A checkpoint holds only the changes since the one before. So once one has
+	// failed, storing the next could move the mark past a gap that was never stored.
+	failed bool
+}
+
+// run keeps the lease until stop is closed. A write in flight goes on under
+// ctx, so that the stored revision is known at the handover.
+func (c *checkpointer) run(ctx context.Context, stop <-chan struct{}) error {
+	renew := time.NewTicker(c.leaseTime / 6)
+	defer renew.Stop()
+	for next := time.Now(); ; next = time.Now().Add(checkpointEvery) {
+		select {
+		case <-stop:
+			return nil
+		case <-renew.C:
+		case <-c.window.progressed:
+		}
+		pace.Sleep(ctx, time.Until(next))
+		if err := c.checkpoint(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *checkpointer) checkpoint(ctx context.Context) error {
+	if c.failed {
+		return errors.New("store the cursor: an earlier write has failed")
+	}
+	progress, newest := c.window.takeProgress()
+	err := c.lease.Checkpoint(ctx, progress, newest)
+	c.failed = err != nil
+	return err
+}
