@@ -14,9 +14,9 @@ each_module = status=0; for module in $(MODULES); do (cd $$module && $(1)) || st
 # The modules for other brokers need their servers, and have targets of their own.
 run_tests = go run ./internal/stack/cmd/runtests -modules '$(filter-out ./rabbitmq ./rocketmq,$(MODULES))' -packages '$(PKG)' -left '$(LEFT)'
 
-sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./admin ./internal/session ./internal/place
+sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./admin ./internal/outboxstore ./internal/session ./internal/place
 
-.PHONY: test test-all test-postgres lint demo sandbox record chaos bench test-rabbitmq test-rocketmq bench-brokers
+.PHONY: test test-all test-postgres lint demo sandbox record simulate chaos bench test-rabbitmq test-rocketmq bench-brokers
 
 # Needs only Go. It ends by naming the tests that need more than this machine has.
 test:
@@ -51,6 +51,11 @@ sandbox:
 
 record:
 	cd release && go test -count=1 -run 'OnlyGrow|OpensWhole' . -record
+
+# Seeded interleavings of the cursor and of the inbox's scheduler, with no server. A failure names its seed.
+SEEDS ?= 1000000
+simulate:
+	go test -count=1 -timeout=0 -run '^TestSimulation$$' ./internal/cursor ./inbox/internal/schedule -seeds $(SEEDS) $(ARGS)
 
 chaos:
 	go run ./internal/chaos $(ARGS)

@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	seeds     = flag.Uint64("seeds", 5000, "how many interleavings to simulate")
+	seeds     = flag.Uint64("seeds", 4000, "how many interleavings to simulate")
 	firstSeed = flag.Uint64("first-seed", 0, "the first of them")
 )
 
@@ -76,7 +76,8 @@ func simulate(seed uint64) error {
 		{0, 3, func() { w.db.end(w.anyOpen(), false) }},
 		{0, 2, func() { w.db.savepoint(w.anyOpen()) }},
 		{0, 2, w.otherTransactions},
-		{1, 8, func() { w.prove(w.anyRelay()) }},
+		{0, 8, func() { w.prove(w.anyRelay()) }},
+		{0, 4, func() { w.anyRelay().cursor.Prove(w.db.begin().xid) }}, // a proof whose transaction stays open
 		{3, 16, func() { w.poll(w.anyRelay()) }},
 		{2, 10, func() { w.publish(w.anyRelay()) }},
 		{0, 4, func() { w.checkpoint(w.anyRelay()) }},
@@ -98,6 +99,7 @@ func simulate(seed uint64) error {
 	}
 	for i := 0; i < stepsToFinish && w.broken == nil; i++ {
 		r := w.anyRelay()
+		w.otherTransactions()
 		w.prove(r)
 		w.poll(r)
 		w.publish(r)
