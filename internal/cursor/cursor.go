@@ -128,12 +128,12 @@ func (c *Cursor) Advance(q Query, found Found) (p Progress, ok bool) {
 }
 
 // noticeEnded looks for transactions that have ended since the last snapshot.
-// Each may have filled any gap whose proof is above its id, so those gaps are
-// no longer skippable.
+// Each may have filled any gap whose proof is above its id, and may have been all
+// that kept a gap whose proof is its id. Those gaps are no longer skippable.
 func (c *Cursor) noticeEnded(snap Snapshot) {
 	for _, xid := range c.running {
 		if !slices.Contains(snap.Running, xid) {
-			c.skippable = sort.Search(c.skippable, func(i int) bool { return c.gaps[i].proof > xid })
+			c.skippable = sort.Search(c.skippable, func(i int) bool { return c.gaps[i].proof >= xid })
 		}
 	}
 	c.running = snap.Running
@@ -160,8 +160,9 @@ func (c *Cursor) shrinkGaps(q Query, found Found) GapChanges {
 			if emptyAfterProof && g.proof < snap.Xmin {
 				continue
 			}
-			// Running lists no id from Xmax on. If the proof is not below Xmax, the
-			// gap's writer may be missing there, and its end would go unnoticed.
+			// Running lists no id from Xmax on. If the proof is not below Xmax, as
+			// while its own transaction is open, the gap's writer may be missing
+			// there, and its end would go unnoticed.
 			writerIsListed := g.proof < snap.Xmax
 			// Only an unbroken run of gaps, from the first on, can be skipped.
 			unbroken := skippable == q.skipped+len(kept)

@@ -54,13 +54,16 @@ type world struct {
 	published events
 	// Small limits make a few events reach the cases that otherwise take thousands.
 	alwaysRead, gapsPerRead, rowsPerRead int
+	// writers is about how many transactions are open at once.
+	writers int
 	// broken is the first promise that was broken.
 	broken error
 }
 
 func simulate(seed uint64) error {
 	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), db: newDatabase()}
-	w.alwaysRead, w.gapsPerRead, w.rowsPerRead = 1+w.IntN(2), 3+w.IntN(6), 1+w.IntN(8)
+	w.writers = 2 + w.IntN(4)
+	w.alwaysRead, w.gapsPerRead, w.rowsPerRead = w.IntN(5)/2, 3+w.IntN(6), 1+w.IntN(8)
 	w.takeLease(0)
 
 	// Each seed has its own mix of steps, and leaves some out. A rare case often
@@ -70,7 +73,7 @@ func simulate(seed uint64) error {
 		least, most int
 		run         func()
 	}{
-		{0, 6, func() { w.db.begin() }},
+		{0, 2, func() { w.db.begin() }},
 		{2, 12, func() { w.db.enqueue(w.anyOpen()) }},
 		{1, 8, func() { w.db.end(w.anyOpen(), true) }},
 		{0, 3, func() { w.db.end(w.anyOpen(), false) }},
@@ -87,7 +90,9 @@ func simulate(seed uint64) error {
 		{0, 1, func() { w.takeLease(w.IntN(2)) }}, // after a crash, or from a relay that is frozen
 		{0, 1, w.deletePublished},
 	} {
-		mix = append(mix, slices.Repeat([]func(){step.run}, step.least+w.IntN(step.most-step.least+1))...)
+		if step.least > 0 || w.IntN(2) == 0 {
+			mix = append(mix, slices.Repeat([]func(){step.run}, max(1, step.least+w.IntN(step.most-step.least+1)))...)
+		}
 	}
 	for i := 0; i < stepsWithFault && w.broken == nil; i++ {
 		mix[w.IntN(len(mix))]()
@@ -95,7 +100,7 @@ func simulate(seed uint64) error {
 	}
 
 	for len(w.db.open) > 0 {
-		w.db.end(w.anyOpen(), w.IntN(2) == 0)
+		w.db.end(w.db.open[w.IntN(len(w.db.open))], w.IntN(2) == 0)
 	}
 	for i := 0; i < stepsToFinish && w.broken == nil; i++ {
 		r := w.anyRelay()
@@ -119,16 +124,12 @@ func (w *world) breaks(format string, args ...any) {
 	}
 }
 
-// anyOpen favours the newer transactions, so that some of the older grow long.
+// anyOpen returns an open transaction, which may be a new one.
 func (w *world) anyOpen() *transaction {
-	n := len(w.db.open)
-	if i := max(w.IntN(n+1), w.IntN(n+1)); i < n {
+	if i := w.IntN(max(len(w.db.open), w.writers)); i < len(w.db.open) {
 		return w.db.open[i]
 	}
-	if n == 0 || w.IntN(2) == 0 {
-		return w.db.begin()
-	}
-	return w.db.open[n-1]
+	return w.db.begin()
 }
 
 // anyRelay returns a relay that believes it has the lease, rightly or not.
