@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -44,8 +43,10 @@ func (p oneByOne) publishBatch(ctx context.Context, topic string, messages []*me
 		byKey[key] = append(byKey[key], i)
 	}
 	keys := make(chan []int, len(byKey))
-	for _, indexes := range slices.SortedFunc(maps.Values(byKey), func(a, b []int) int { return a[0] - b[0] }) {
-		keys <- indexes
+	for i, m := range messages { // The key with the oldest message goes first.
+		if indexes := byKey[wire.KeyOf(m)]; indexes[0] == i {
+			keys <- indexes
+		}
 	}
 	close(keys)
 

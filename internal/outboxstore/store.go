@@ -68,7 +68,7 @@ func (s *Store) write(ctx context.Context, timeout time.Duration, queue func(*pg
 func (s *Store) transact(ctx context.Context, timeout time.Duration, begin string, queue func(*pgx.Batch)) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	var batch pgx.Batch
+	batch := pgx.Batch{QueuedQueries: make([]*pgx.QueuedQuery, 0, 10)} // Room for a whole poll.
 	batch.Queue(begin)
 	batch.Queue(session.Pin)
 	batch.Queue(useIndexesSQL)
