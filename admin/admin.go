@@ -9,19 +9,31 @@
 //
 // Results carry text that producers and handlers wrote. Escape it before
 // showing it.
+//
+// # Adding an operation
+//
+// This package checks the request, chooses the databases and judges the result. It
+// holds no SQL. A new operation has up to three parts:
+//
+//  1. Its statements, as a method of Operator in internal/outboxstore or
+//     internal/inboxstore, whichever owns the table.
+//  2. A method of [Admin], in a file named after it. parked.go is an example of one
+//     that changes rows, and trace.go of one that reads every database.
+//  3. A command in cmd/relay and a handler in admin/dashboard, which only call that method.
 package admin
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
-	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/internal/inboxstore"
+	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/kafka"
 )
@@ -92,14 +104,23 @@ func New(pool *pgxpool.Pool, cfg Config) (*Admin, error) {
 		if err != nil {
 			return nil, err
 		}
-		a.stores = append(a.stores, store{pool: db.Pool, schema: name, database: db.Pool.Config().ConnConfig.Database})
+		a.stores = append(a.stores, store{operatordb.New(db.Pool, name)})
 	}
 	a.own = a.stores[0]
 	return a, nil
 }
 
-// now reads the clock that stamps the outbox's events.
-func (a *Admin) now(ctx context.Context) (now time.Time, err error) {
-	err = a.own.row(ctx, `SELECT now()`, nil, &now)
-	return now, err
+// store is pgonce's schema in one database, which may have an outbox, inboxes or both.
+type store struct{ operatordb.DB }
+
+func (s store) outbox() outboxstore.Operator { return outboxstore.Operator{DB: s.DB} }
+func (s store) inboxes() inboxstore.Operator { return inboxstore.Operator{DB: s.DB} }
+
+// convert turns a store's rows into this package's. The result is never nil, so it is [] in JSON.
+func convert[Row, T any](rows []Row, one func(Row) T) []T {
+	all := make([]T, len(rows))
+	for i, row := range rows {
+		all[i] = one(row)
+	}
+	return all
 }

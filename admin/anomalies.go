@@ -6,9 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/operatordb"
 )
 
 // Anomaly is a time that something outside pgonce broke one of its promises. The
@@ -74,115 +73,50 @@ const (
 	mismatchesCounted = 10_000
 )
 
-// anomalyKind is the statements for one table of anomalies.
-type anomalyKind struct {
-	name, nextStep string
-	// inOutbox says that only the Admin's own database has them.
-	inOutbox           bool
-	group, list, clear string
+// nextSteps has every kind of anomaly, with what an operator should do about it.
+var nextSteps = map[string]string{
+	kindSkipped: "Records left the broker unread. Send them again with `relay reconcile --consumer NAME --repair`, or ask their producer to. " +
+		"Then run `relay anomalies clear skipped --consumer NAME`.",
+	kindMismatch: "A producer used one biz ID for different payloads, and the later ones were skipped or parked. See `relay anomalies list mismatch`, " +
+		"and give each operation a biz ID of its own. Then run `relay anomalies clear mismatch --consumer NAME`.",
+	kindRewind: "The outbox's database went back, so consumers may have applied events whose business rows are gone. " +
+		"Compare their data with the producer's. Then run `relay anomalies clear rewind`.",
 }
 
-var anomalyKinds = []anomalyKind{{
-	name: kindSkipped,
-	nextStep: "Records left the broker unread. Send them again with `relay reconcile --consumer NAME --repair`, or ask their producer to. " +
-		"Then run `relay anomalies clear skipped --consumer NAME`.",
-	group: `
-		SELECT consumer, topic, coalesce(sum(records), 0)::bigint, bool_or(records IS NULL), min(noticed_at)
-		FROM {schema}.inbox_skipped GROUP BY consumer, topic ORDER BY consumer, topic`,
-	list: `
-		SELECT noticed_at, consumer, topic,
-			format('partition %s, %s from offset %s: %s', partition, coalesce(records || ' unread', 'an unknown number unread'), first_offset,
-				CASE cause WHEN 'retention' THEN 'retention removed them' WHEN 'truncated' THEN 'the log was truncated'
-					WHEN 'recreated' THEN 'the topic was deleted and made again' ELSE cause END),
-			coalesce(records, 0), '', '', '', '', '', ''
-		FROM {schema}.inbox_skipped WHERE ` + skippedChosenSQL + ` ORDER BY noticed_at LIMIT @limit::int`,
-	clear: `WITH gone AS (DELETE FROM {schema}.inbox_skipped WHERE ` + skippedChosenSQL + ` RETURNING 1) SELECT count(*) FROM gone`,
-}, {
-	name: kindMismatch,
-	nextStep: "A producer used one biz ID for different payloads, and the later ones were skipped or parked. See `relay anomalies list mismatch`, " +
-		"and give each operation a biz ID of its own. Then run `relay anomalies clear mismatch --consumer NAME`.",
-	group: `
-		WITH RECURSIVE ` + mismatchedConsumersSQL + `
-		SELECT c.consumer, m.topic, count(*) FILTER (WHERE m.n <= @most::int), max(max(m.n)) OVER (PARTITION BY c.consumer) > @most::int, min(m.noticed_at)
-		FROM mismatched AS c, LATERAL (
-			SELECT topic, noticed_at, row_number() OVER (ORDER BY noticed_at ROWS UNBOUNDED PRECEDING) AS n FROM {schema}.inbox_mismatch
-			WHERE consumer = c.consumer AND cleared_at IS NULL ORDER BY noticed_at LIMIT @most::int + 1) AS m
-		GROUP BY c.consumer, m.topic ORDER BY c.consumer, m.topic`,
-	list: `
-		WITH RECURSIVE ` + mismatchedConsumersSQL + `
-		SELECT noticed_at, m.consumer, topic, ` + mismatchDetailSQL + `, 0, message_id, source, type, biz_id, occurrence, key
-		FROM mismatched AS c, LATERAL (
-			SELECT * FROM {schema}.inbox_mismatch WHERE consumer = c.consumer AND ` + mismatchChosenSQL + `
-			ORDER BY noticed_at LIMIT @limit::int) AS m
-		ORDER BY noticed_at LIMIT @limit::int`,
-	// The row stays, so that a redelivery of the same payload is not reported again.
-	clear: `
-		WITH changed AS (UPDATE {schema}.inbox_mismatch SET cleared_at = now() WHERE ` + mismatchChosenSQL + ` RETURNING 1)
-		SELECT count(*) FROM changed`,
-}, {
-	name: kindRewind,
-	nextStep: "The outbox's database went back, so consumers may have applied events whose business rows are gone. " +
-		"Compare their data with the producer's. Then run `relay anomalies clear rewind`.",
-	inOutbox: true,
-	group:    `SELECT '', '', count(*), false, min(noticed_at) FROM {schema}.outbox_rewind HAVING count(*) > 0`,
-	list: `
-		SELECT noticed_at, '', '', format('the relay had read up to position %s, and the outbox went back to %s', read_up_to, rewound_to),
-			0, '', '', '', '', '', ''
-		FROM {schema}.outbox_rewind WHERE ` + rewindChosenSQL + ` ORDER BY noticed_at LIMIT @limit::int`,
-	clear: `WITH gone AS (DELETE FROM {schema}.outbox_rewind WHERE ` + rewindChosenSQL + ` RETURNING 1) SELECT count(*) FROM gone`,
-}}
-
-// An AnomalySelector as a condition on each table.
-const (
-	topicChosenSQL    = `(@consumer::text = '' OR consumer = @consumer) AND (@topic::text = '' OR topic = @topic)`
-	skippedChosenSQL  = topicChosenSQL + ` AND @biz_id::text = ''`
-	mismatchChosenSQL = topicChosenSQL + ` AND (@biz_id::text = '' OR biz_id = @biz_id) AND cleared_at IS NULL`
-	rewindChosenSQL   = `@consumer::text = '' AND @topic::text = '' AND @biz_id::text = ''`
-)
-
-// The consumers that have a mismatch to clear, at one index probe each. They do
-// not come from inbox_consumer, which may lack one that only calls Once.
-const mismatchedConsumersSQL = `mismatched (consumer) AS (
-	(SELECT consumer FROM {schema}.inbox_mismatch WHERE cleared_at IS NULL ORDER BY consumer LIMIT 1)
-	UNION ALL
-	SELECT next.consumer FROM mismatched AS previous, LATERAL (
-		SELECT consumer FROM {schema}.inbox_mismatch WHERE cleared_at IS NULL AND consumer > previous.consumer ORDER BY consumer LIMIT 1) AS next)`
-
-const mismatchDetailSQL = `'another payload under an identity that was claimed already, so it was '
-	|| CASE WHEN parked THEN 'parked' ELSE 'skipped' END || coalesce(' (' || nullif(origin, '') || ')', '')`
-
-// kindsIn returns the kinds that a database has, or only the named one.
-func (a *Admin) kindsIn(s store, name string) []anomalyKind {
-	return slices.DeleteFunc(slices.Clone(anomalyKinds), func(k anomalyKind) bool {
-		return k.inOutbox && s != a.own || name != "" && name != k.name
-	})
+// anomalyTables returns a database's table of one kind, or of each for "".
+func (a *Admin) anomalyTables(s store, kind string) []operatordb.Anomalies {
+	tables := []operatordb.Anomalies{s.inboxes().Skipped(), s.inboxes().Mismatches()}
+	if s == a.own { // The outbox in a consumer's database is not this Admin's.
+		tables = append(tables, s.outbox().Rewinds())
+	}
+	return slices.DeleteFunc(tables, func(t operatordb.Anomalies) bool { return kind != "" && kind != t.Kind })
 }
 
 func (a *Admin) anomalyGroups(ctx context.Context, s store) (all []AnomalyGroup, err error) {
-	for _, kind := range a.kindsIn(s, "") {
-		groups, err := collect(ctx, s, kind.group, pgx.NamedArgs{"most": mismatchesCounted}, func(g *AnomalyGroup) []any {
-			g.Kind, g.Database, g.NextStep = kind.name, s.database, kind.nextStep
-			return []any{&g.Consumer, &g.Topic, &g.Count, &g.More, instant{&g.Since}}
-		})
+	for _, table := range a.anomalyTables(s, "") {
+		groups, err := table.Groups(ctx, mismatchesCounted)
 		if err != nil {
 			return nil, err
 		}
-		all = append(all, groups...)
+		for _, g := range groups {
+			g.NextStep = nextSteps[g.Kind]
+			all = append(all, AnomalyGroup(g))
+		}
 	}
 	return all, nil
 }
 
-// resolve returns the kind's name in its plain form, and the statements' arguments.
-func (s AnomalySelector) resolve() (kind string, args pgx.NamedArgs, err error) {
+// resolve returns the kind's name in its plain form, and the rest as the tables hold it.
+func (s AnomalySelector) resolve() (kind string, chosen operatordb.Selector, err error) {
 	kind = strings.ToLower(strings.TrimSpace(s.Kind))
-	if s.Kind != "" && !slices.ContainsFunc(anomalyKinds, func(k anomalyKind) bool { return k.name == kind }) {
-		return "", nil, invalid("%.80q is no kind of anomaly: give skipped, mismatch or rewind", s.Kind)
+	if s.Kind != "" && nextSteps[kind] == "" {
+		return "", chosen, invalid("%.80q is no kind of anomaly: give skipped, mismatch or rewind", s.Kind)
 	}
 	consumer := strings.TrimSpace(s.Consumer)
 	if consumer == "" && s.Consumer != "" {
-		return "", nil, invalid("the consumer's name is blank: give one, or leave it out")
+		return "", chosen, invalid("the consumer's name is blank: give one, or leave it out")
 	}
-	return kind, pgx.NamedArgs{"consumer": identity.Typed(consumer), "topic": identity.Typed(s.Topic), "biz_id": identity.Typed(s.BizID)}, nil
+	return kind, operatordb.Selector{Consumer: identity.Typed(consumer), Topic: identity.Typed(s.Topic), BizID: identity.Typed(s.BizID)}, nil
 }
 
 // Anomalies lists the oldest limit (at most 10,000) of the chosen anomalies that
@@ -192,17 +126,13 @@ func (a *Admin) Anomalies(ctx context.Context, sel AnomalySelector, limit int) (
 	if err := checkLimit(limit); err != nil {
 		return nil, err
 	}
-	name, args, err := sel.resolve()
+	kind, chosen, err := sel.resolve()
 	if err != nil {
 		return nil, err
 	}
-	args["limit"] = limit
-	databases, err := gather(ctx, a, func(ctx context.Context, s store, _ []consumer) (all []Anomaly, err error) {
-		for _, kind := range a.kindsIn(s, name) {
-			found, err := collect(ctx, s, kind.list, args, func(n *Anomaly) []any {
-				n.Kind, n.Database = kind.name, s.database
-				return []any{instant{&n.NoticedAt}, &n.Consumer, &n.Topic, &n.Detail, &n.Records, &n.ID, &n.Source, &n.Type, &n.BizID, &n.Occurrence, &n.Key}
-			})
+	databases, err := gather(ctx, a, func(ctx context.Context, s store, _ []consumer) (all []operatordb.Anomaly, err error) {
+		for _, table := range a.anomalyTables(s, kind) {
+			found, err := table.List(ctx, chosen, limit)
 			if err != nil {
 				return nil, err
 			}
@@ -213,7 +143,7 @@ func (a *Admin) Anomalies(ctx context.Context, sel AnomalySelector, limit int) (
 	if failed(err) {
 		return nil, err
 	}
-	all := append([]Anomaly{}, slices.Concat(databases...)...)
+	all := convert(slices.Concat(databases...), func(n operatordb.Anomaly) Anomaly { return Anomaly(n) })
 	slices.SortStableFunc(all, func(a, b Anomaly) int { return a.NoticedAt.Compare(b.NoticedAt) })
 	return all[:min(len(all), limit)], err
 }
@@ -228,7 +158,7 @@ func (a *Admin) ClearAnomalies(ctx context.Context, sel AnomalySelector) (cleare
 	if sel == (AnomalySelector{}) {
 		return 0, invalid("nothing is chosen: give a kind, a consumer, a topic or a biz ID, or ask for all")
 	}
-	name, args, err := sel.resolve()
+	kind, chosen, err := sel.resolve()
 	if err != nil {
 		return 0, err
 	}
@@ -236,8 +166,8 @@ func (a *Admin) ClearAnomalies(ctx context.Context, sel AnomalySelector) (cleare
 		return 0, err
 	}
 	for _, s := range a.stores {
-		for _, kind := range a.kindsIn(s, name) {
-			n, err := s.change(ctx, kind.clear, args)
+		for _, table := range a.anomalyTables(s, kind) {
+			n, err := table.Clear(ctx, chosen)
 			if err != nil {
 				return cleared, err
 			}

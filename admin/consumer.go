@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/inboxstore"
 )
 
 // A consumer's database that has gone silent delays the others' answers this long:
@@ -23,25 +24,19 @@ const (
 // consumer is an inbox, and what it took when it last started.
 type consumer struct {
 	store
-	name                     string
-	topics, handled, ignored []string
-	retention                time.Duration // negative means for good
+	inboxstore.Registered
 }
 
 // takes reports whether the consumer keeps a claim for such an event. A type
 // that it neither handles nor ignores counts, because it gets parked.
 func (c consumer) takes(topic, typ string) bool {
 	const anyType = "*"
-	return slices.Contains(c.topics, topic) && !slices.Contains(c.ignored, typ) && (slices.Contains(c.handled, typ) || !slices.Contains(c.ignored, anyType))
+	return slices.Contains(c.Topics, topic) && !slices.Contains(c.Ignored, typ) && (slices.Contains(c.Handled, typ) || !slices.Contains(c.Ignored, anyType))
 }
 
-const consumersSQL = `SELECT consumer, topics, handled, ignored, coalesce(retention, '-1 second') FROM {schema}.inbox_consumer ORDER BY consumer`
-
 func (s store) consumers(ctx context.Context) ([]consumer, error) {
-	return collect(ctx, s, consumersSQL, nil, func(c *consumer) []any {
-		c.store = s
-		return []any{&c.name, &c.topics, &c.handled, &c.ignored, &c.retention}
-	})
+	found, err := s.inboxes().Consumers(ctx)
+	return convert(found, func(r inboxstore.Registered) consumer { return consumer{s, r} }), err
 }
 
 // gather reads all databases at once, each with its consumers, and returns their
@@ -68,7 +63,7 @@ func gather[T any](ctx context.Context, a *Admin, read func(context.Context, sto
 				results[i], err = read(ctx, a.stores[i], consumers)
 			}
 			if errors.Is(err, context.DeadlineExceeded) {
-				err = fmt.Errorf("database %s does not answer: %w", a.stores[i].database, context.DeadlineExceeded)
+				err = fmt.Errorf("database %s does not answer: %w", a.stores[i].Database, context.DeadlineExceeded)
 			}
 			failures[i] = err
 			return nil
@@ -106,8 +101,8 @@ func (a *Admin) reachAll(ctx context.Context) error {
 
 // consumer finds the one database in which the named consumer has run. One that
 // cannot be read may hold a consumer of the same name, so it is passed over only
-// for a caller that just looks.
-func (a *Admin) consumer(ctx context.Context, name string, justLooks bool) (consumer, error) {
+// for a caller that only reads.
+func (a *Admin) consumer(ctx context.Context, name string, readOnly bool) (consumer, error) {
 	all, err := a.consumers(ctx)
 	unread, partial := errors.AsType[partialError](err)
 	if err != nil && !partial {
@@ -116,15 +111,15 @@ func (a *Admin) consumer(ctx context.Context, name string, justLooks bool) (cons
 	var matches []consumer
 	var names []string
 	for _, c := range all {
-		names = append(names, c.name)
-		if c.name == identity.Typed(strings.TrimSpace(name)) {
+		names = append(names, c.Name)
+		if c.Name == identity.Typed(strings.TrimSpace(name)) {
 			matches = append(matches, c)
 		}
 	}
 	switch {
 	case len(matches) > 1:
 		return consumer{}, invalid("consumer %.80q runs in both %s and %s: give only one of them", name, matches[0].store, matches[1].store)
-	case len(matches) == 1 && (err == nil || justLooks):
+	case len(matches) == 1 && (err == nil || readOnly):
 		return matches[0], nil
 	case err != nil:
 		return consumer{}, fmt.Errorf("consumer %.80q may run in a database that cannot be read; if it does not, leave that one out: %w", name, unread.causes)

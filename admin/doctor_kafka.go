@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -20,20 +19,14 @@ const (
 	recordOverhead = 4096
 )
 
-// A sample of each table bounds the cost.
-const recentTopicsSQL = `
-	(SELECT topic FROM {schema}.outbox AS o WHERE ` + wire.NotBlank + ` ORDER BY position DESC LIMIT 100000)
-	UNION (SELECT topic FROM {schema}.outbox_aside LIMIT 100000)
-	UNION (SELECT topic FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 100000)`
-
 func (a *Admin) topicsInUse(ctx context.Context) ([]string, []consumer, error) {
-	topics, err := collect(ctx, a.own, recentTopicsSQL, nil, func(t *string) []any { return []any{t} })
+	topics, err := a.own.outbox().RecentTopics(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
 	consumers, err := a.consumers(ctx)
 	for _, c := range consumers {
-		topics = append(topics, c.topics...)
+		topics = append(topics, c.Topics...)
 	}
 	return topics, consumers, err
 }
@@ -61,8 +54,8 @@ func (a *Admin) checkKafka(ctx context.Context, d DoctorOptions, topics []string
 func shortestRetention(topic string, consumers []consumer, unknown time.Duration) time.Duration {
 	var shortest time.Duration
 	for _, c := range consumers {
-		if slices.Contains(c.topics, topic) && (shortest <= 0 || 0 < c.retention && c.retention < shortest) {
-			shortest = c.retention
+		if slices.Contains(c.Topics, topic) && (shortest <= 0 || 0 < c.Retention && c.Retention < shortest) {
+			shortest = c.Retention
 		}
 	}
 	return cmp.Or(shortest, unknown)

@@ -5,9 +5,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/operatordb"
 )
 
 // Message is an event in the outbox or, with a Consumer, a message in an inbox.
@@ -72,54 +71,30 @@ type Selector struct {
 	All bool
 }
 
-func (s Selector) fields() map[string]string {
-	return map[string]string{
-		"id": s.ID, "biz_id": s.BizID, "topic": s.Topic, "key": s.Key, "source": s.Source, "type": s.Type, "occurrence": s.Occurrence,
-	}
-}
-
 func (s Selector) narrows() bool { return s != Selector{Consumer: s.Consumer, All: s.All} }
 
-func (s Selector) deliberate() error {
+func (s Selector) requireChoice() error {
 	if !s.All && !s.narrows() {
 		return invalid("nothing is chosen: give an ID, a biz ID, a key or a topic, or ask for all")
 	}
 	return nil
 }
 
-// args returns the arguments of outboxChosenSQL or inboxChosenSQL.
-func (s Selector) args() (pgx.NamedArgs, error) {
+// stored checks s, and returns it in the form in which the tables hold names.
+func (s Selector) stored() (operatordb.Selector, error) {
 	if s.Seq < 0 || s.Seq > 0 && s.Consumer == "" {
-		return nil, invalid("seq %d chooses nothing: give a consumer, and a number from the list of its parked messages", s.Seq)
+		return operatordb.Selector{}, invalid("seq %d chooses nothing: give a consumer, and a number from the list of its parked messages", s.Seq)
 	}
-	args := pgx.NamedArgs{"seq": s.Seq}
-	for name, value := range s.fields() {
+	for name, value := range map[string]*string{
+		"id": &s.ID, "biz_id": &s.BizID, "topic": &s.Topic, "key": &s.Key, "source": &s.Source, "type": &s.Type, "occurrence": &s.Occurrence,
+	} {
 		if s.Consumer != "" {
-			value = identity.Typed(value)
-		} else if !isText(value) {
-			return nil, invalid("%s %.80q is not text, and the outbox holds only text: check it", name, value)
+			*value = identity.Typed(*value)
+		} else if !isText(*value) {
+			return operatordb.Selector{}, invalid("%s %.80q is not text, and the outbox holds only text: check it", name, *value)
 		}
-		args[name] = value
 	}
-	return args, nil
+	return operatordb.Selector(s), nil
 }
 
 func isText(s string) bool { return utf8.ValidString(s) && !strings.ContainsRune(s, 0) }
-
-// A Selector as a condition on the outbox row o, and on the inbox_aside row a.
-const (
-	outboxChosenSQL = `(@id::text = '' OR o.id = @id) AND (@biz_id::text = '' OR o.biz_id = @biz_id)
-		AND (@topic::text = '' OR o.topic = @topic) AND (@key::text = '' OR o.key = @key)
-		AND (@source::text = '' OR o.source = @source) AND (@type::text = '' OR o.type = @type)
-		AND (@occurrence::text = '' OR o.occurrence = @occurrence)`
-
-	identityChosenSQL = `a.consumer = @consumer AND (@biz_id::text = '' OR a.biz_id = @biz_id)
-		AND (@source::text = '' OR a.source = @source) AND (@type::text = '' OR a.type = @type)
-		AND (@occurrence::text = '' OR a.occurrence = @occurrence)`
-
-	inboxChosenSQL = identityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
-		AND (@topic::text = '' OR a.topic = @topic) AND (@key::text = '' OR a.key = @key)`
-
-	// An inbox_intercept row has only an identity.
-	interceptChosenSQL = identityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0`
-)

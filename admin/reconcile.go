@@ -4,14 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
-	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // ReconcileOptions describes a comparison of the outbox with one consumer's inbox.
@@ -61,62 +60,14 @@ type ReconcileReport struct {
 	Repaired int64 `json:"repaired"`
 }
 
-const publishedEventsSQL = `
-	SELECT o.position, o.id, o.created_at, o.source, o.type, o.biz_id, o.occurrence, o.topic, o.key, o.bytes
-	` + originalsSQL + ` AND o.topic = ANY (@topics::text[]) AND ` + publishedSQL + ` ORDER BY o.position`
-
-// Returns the identities that are not simply applied. The horizon is read in
-// the claims' snapshot, and cleanup raises it before it deletes.
-//
-// A mismatch that is aside or discarded speaks only for its own event, not for
-// the one that made the claim. A message that is aside needs no repair, even if
-// somebody has deleted its claim.
-const claimsSQL = `
-	WITH unapplied AS MATERIALIZED (SELECT * FROM (` + unappliedSQL + `) AS u WHERE consumer = @consumer)
-	SELECT n - 1, state, (SELECT horizon FROM {schema}.inbox_consumer WHERE consumer = @consumer) FROM (
-		SELECT e.n, CASE
-			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch AND state = 'aside') THEN 'aside'
-			WHEN id <> claim.message_id AND (biz_id, id) IN (SELECT biz_id, message_id FROM unapplied WHERE mismatch) THEN 'discarded'
-			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied
-				WHERE NOT mismatch AND state = 'aside') THEN 'aside'
-			WHEN claim.message_id IS NULL THEN 'unclaimed'
-			WHEN (biz_id, source, type, occurrence) IN (SELECT biz_id, source, type, occurrence FROM unapplied WHERE NOT mismatch) THEN 'discarded'
-		END AS state
-		FROM unnest(@biz_ids::text[], @sources::text[], @types::text[], @occurrences::text[], @ids::text[])
-			WITH ORDINALITY AS e(biz_id, source, type, occurrence, id, n)
-		LEFT JOIN LATERAL (SELECT i.message_id FROM {schema}.inbox AS i
-			WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (e.biz_id, @consumer, e.source, e.type, e.occurrence) OFFSET 0
-		) AS claim ON true
-		OFFSET 0
-	) AS judged WHERE state IS NOT NULL ORDER BY n`
-
-// When each event last went out, or NULL while a copy of it is still to go.
-const lastSentSQL = `
-	SELECT (
-		SELECT CASE WHEN bool_and(` + publishedSQL + `) THEN max(` + publishedAtSQL + `) END
-		FROM {schema}.outbox AS o WHERE o.biz_id = e.biz_id AND o.id = e.id
-			AND NOT EXISTS (SELECT FROM {schema}.outbox_discarded AS d WHERE d.position = o.position AND d.id = o.id))
-	FROM unnest(@biz_ids::text[], @ids::text[]) WITH ORDINALITY AS e(biz_id, id, n) ORDER BY n`
-
-const bodySQL = `
-	SELECT coalesce(headers - '` + wire.Tombstone + `', '{}') || jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, ''))),
-		` + tombstoneSQL + `, CASE WHEN NOT ` + tombstoneSQL + ` THEN payload END
-	FROM {schema}.outbox WHERE position = @position::bigint`
-
-// event is a row of the log.
-type event struct {
-	Message
-	position int64
-}
-
 // reconciler is one run.
 type reconciler struct {
 	*Admin
 	ReconcileOptions
 	inbox consumer
-	// settled says, by topic, before when a published event is no longer in flight.
-	settled map[string]time.Time
-	report  ReconcileReport
+	// inFlightSince says, by topic, from when on a published event may still be on its way.
+	inFlightSince map[string]time.Time
+	report        ReconcileReport
 }
 
 // Reconcile finds the events that were published but that the consumer has
@@ -131,87 +82,78 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	if err != nil {
 		return ReconcileReport{}, err
 	}
-	if len(c.topics) == 0 {
+	if len(c.Topics) == 0 {
 		return ReconcileReport{}, invalid("consumer %.80q reads no topic, so there is nothing to compare: give one that runs on a source", r.Consumer)
 	}
 	run := &reconciler{Admin: a, ReconcileOptions: r, inbox: c}
-	if err := run.settle(ctx); err != nil {
+	if err := run.measureInFlight(ctx); err != nil {
 		return ReconcileReport{}, err
 	}
-	err = a.walk(ctx, ReplayOptions{Since: r.Since, Until: r.Until, Progress: r.Progress}, func(args pgx.NamedArgs) error {
-		return run.compare(ctx, args)
+	err = a.walk(ctx, ReplayOptions{Since: r.Since, Until: r.Until, Progress: r.Progress}, func(w outboxstore.Window) error {
+		return run.compare(ctx, w)
 	})
 	if err == nil && r.Repair {
 		// What is in flight may be the copies of an earlier repair whose commit was not confirmed.
-		err = a.own.awaitStandby(ctx)
+		err = a.own.AwaitStandby(ctx)
 	}
 	return run.report, err
 }
 
-// settle reads the clock, then the lag, and only later are claims read. An event
-// recorded as published before that time was at the broker when the lag was
-// measured; if it was acknowledged then, its claim is visible now.
-func (r *reconciler) settle(ctx context.Context) error {
-	now, err := r.now(ctx)
+// measureInFlight reads the clock first and the lag second. Claims are read last.
+// That order keeps an event that is on its way from being reported missing: one
+// that was published before the clock was read had reached the broker when the lag
+// was measured. So either the lag counts it, or the consumer had acknowledged it,
+// which it does only after its claim has committed.
+func (r *reconciler) measureInFlight(ctx context.Context) error {
+	now, err := r.own.Now(ctx)
 	if err != nil {
 		return err
 	}
 	var lags map[string]lag
 	if r.kafka != nil {
-		if lags, err = r.lags(ctx, r.inbox.name, r.inbox.topics); err != nil {
+		if lags, err = r.lags(ctx, r.inbox.Name, r.inbox.Topics); err != nil {
 			return fmt.Errorf("ask Kafka what is in flight: %w", err)
 		}
 	}
 	grace := r.grace()
-	r.settled = map[string]time.Time{}
-	for _, topic := range r.inbox.topics {
+	r.inFlightSince = map[string]time.Time{}
+	for _, topic := range r.inbox.Topics {
 		switch l := lags[topic]; {
 		case !l.started: // Perhaps the wrong group, whose lag would excuse every loss.
-			r.settled[topic] = now.Add(-grace)
+			r.inFlightSince[topic] = now.Add(-grace)
 		case l.messages == 0:
-			r.settled[topic] = now
+			r.inFlightSince[topic] = now
 		default:
-			r.settled[topic] = now.Add(-l.ageWithinLog - grace)
+			r.inFlightSince[topic] = now.Add(-l.ageWithinLog - grace)
 		}
 	}
 	return nil
 }
 
 // compare deals with one window of the log.
-func (r *reconciler) compare(ctx context.Context, args pgx.NamedArgs) error {
-	args["topics"] = r.inbox.topics
-	published, err := collect(ctx, r.own, publishedEventsSQL, args, func(e *event) []any {
-		return []any{&e.position, &e.ID, instant{&e.Time}, &e.Source, &e.Type, &e.BizID, &e.Occurrence, &e.Topic, &e.Key, &e.Bytes}
-	})
+func (r *reconciler) compare(ctx context.Context, w outboxstore.Window) error {
+	published, err := w.Published(ctx, r.inbox.Topics)
 	if err != nil {
 		return err
 	}
-	taken := published[:0]
-	for _, e := range published {
-		if r.inbox.takes(e.Topic, e.Type) {
-			taken = append(taken, e)
-		}
-	}
+	taken := slices.DeleteFunc(published, func(e outboxstore.Published) bool { return !r.inbox.takes(e.Topic, e.Type) })
 	unclaimed, err := r.unclaimed(ctx, taken)
 	if err != nil || len(unclaimed) == 0 {
 		return err
 	}
-	sent, err := collect(ctx, r.own, lastSentSQL, pgx.NamedArgs{
-		"biz_ids": column(unclaimed, func(e *event) string { return e.BizID }),
-		"ids":     column(unclaimed, func(e *event) string { return e.ID }),
-	}, func(t *time.Time) []any { return []any{instant{t}} })
+	sent, err := r.own.outbox().LastSent(ctx, unclaimed)
 	if err != nil {
 		return err
 	}
-	var missing []event
+	var missing []outboxstore.Published
 	for i, e := range unclaimed {
-		if sent[i].IsZero() || !sent[i].Before(r.settled[e.Topic]) {
+		if sent[i].IsZero() || !sent[i].Before(r.inFlightSince[e.Topic]) {
 			r.report.InFlight++
 			continue
 		}
 		r.report.Missing++
 		missing = append(missing, e)
-		if err := r.tell(ctx, e); err != nil {
+		if err := r.callOnMissing(ctx, e); err != nil {
 			return err
 		}
 	}
@@ -224,35 +166,23 @@ func (r *reconciler) compare(ctx context.Context, args pgx.NamedArgs) error {
 }
 
 // unclaimed counts the events that the inbox accounts for and returns the rest.
-func (r *reconciler) unclaimed(ctx context.Context, events []event) (rest []event, err error) {
+func (r *reconciler) unclaimed(ctx context.Context, events []outboxstore.Published) (rest []outboxstore.Published, err error) {
 	if len(events) == 0 {
 		return nil, nil
 	}
-	type verdict struct {
-		index   int
-		state   string
-		horizon time.Time
-	}
-	verdicts, err := collect(ctx, r.inbox.store, claimsSQL, pgx.NamedArgs{
-		"consumer":    r.inbox.name,
-		"biz_ids":     column(events, func(e *event) string { return identity.Stored(e.BizID) }),
-		"sources":     column(events, func(e *event) string { return identity.Stored(e.Source) }),
-		"types":       column(events, func(e *event) string { return identity.Stored(e.Type) }),
-		"occurrences": column(events, func(e *event) string { return identity.Stored(e.Occurrence) }),
-		"ids":         column(events, func(e *event) string { return identity.Stored(e.ID) }),
-	}, func(v *verdict) []any { return []any{&v.index, &v.state, instant{&v.horizon}} })
+	unapplied, err := r.inbox.inboxes().FindUnapplied(ctx, r.inbox.Name, convert(events, func(e outboxstore.Published) operatordb.Message { return e.Message }))
 	if err != nil {
 		return nil, err
 	}
 	r.report.Checked += int64(len(events))
-	r.report.Applied += int64(len(events) - len(verdicts))
-	for _, v := range verdicts {
-		switch e := events[v.index]; {
-		case v.state == "aside":
+	r.report.Applied += int64(len(events) - len(unapplied))
+	for _, v := range unapplied {
+		switch e := events[v.Index]; {
+		case v.State == "aside":
 			r.report.Aside++
-		case v.state == "discarded":
+		case v.State == "discarded":
 			r.report.Discarded++
-		case e.Time.Before(v.horizon):
+		case e.Time.Before(v.Horizon):
 			r.report.Expired++
 		default:
 			rest = append(rest, e)
@@ -261,28 +191,20 @@ func (r *reconciler) unclaimed(ctx context.Context, events []event) (rest []even
 	return rest, nil
 }
 
-func (r *reconciler) tell(ctx context.Context, e event) error {
+func (r *reconciler) callOnMissing(ctx context.Context, e outboxstore.Published) error {
 	if r.OnMissing == nil {
 		return nil
 	}
-	e.State, e.Consumer = "missing", r.inbox.name
+	e.State, e.Consumer = "missing", r.inbox.Name
 	if r.Payloads {
-		if err := r.own.row(ctx, bodySQL, pgx.NamedArgs{"position": e.position}, &e.Headers, &e.Tombstone, &e.Payload); err != nil {
+		if err := r.own.outbox().ReadBody(ctx, &e); err != nil {
 			return err
 		}
 	}
-	if err := r.OnMissing(ctx, e.Message); err != nil {
+	if err := r.OnMissing(ctx, Message(e.Message)); err != nil {
 		return fmt.Errorf("OnMissing for event %s: %w", e.ID, err)
 	}
 	return nil
-}
-
-func column(events []event, field func(*event) string) []string {
-	values := make([]string, len(events))
-	for i := range events {
-		values[i] = field(&events[i])
-	}
-	return values
 }
 
 // ReconcileEvery reconciles the events of the last lookBack, at once and then
@@ -304,7 +226,7 @@ func (a *Admin) ReconcileEvery(ctx context.Context, interval, lookBack time.Dura
 	}
 	for {
 		var report ReconcileReport
-		now, err := a.now(ctx)
+		now, err := a.own.Now(ctx)
 		if err == nil {
 			r.Since = now.Add(-lookBack)
 			report, err = a.Reconcile(ctx, r)

@@ -5,17 +5,11 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
-	"github.com/pgonce/pgonce/internal/wire"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
-// These bound memory and the length of each transaction: how many rows of the
-// log one statement covers, and after how many bytes of payload a copy commits.
-const (
-	window    = 10_000
-	copyBytes = 16 << 20
-)
+// copyBytes is after how many bytes of payload a transaction of copies commits.
+const copyBytes = 16 << 20
 
 // ReplayOptions chooses published events to send again.
 type ReplayOptions struct {
@@ -31,36 +25,6 @@ type ReplayOptions struct {
 	Progress func(done float64)
 }
 
-// The originals of the chosen events, within one window. A replay of an event
-// that has been replayed before makes one more copy, in the original's order.
-const (
-	inRangeSQL = `o.created_at >= coalesce(@since::timestamptz, '-infinity') AND o.created_at < coalesce(@until::timestamptz, 'infinity')
-		AND ` + wire.NotBlank + ` AND ` + outboxChosenSQL
-	originalsSQL = `FROM (
-			SELECT position, id, created_at, source, type, biz_id, occurrence, topic, key, octet_length(payload) AS bytes
-			FROM {schema}.outbox WHERE position > @after::bigint AND position <= @through::bigint OFFSET 0
-		) AS o WHERE ` + inRangeSQL + ` AND NOT ` + copySQL
-	replayableSQL = `SELECT o.position, o.bytes ` + originalsSQL + ` AND ` + publishedSQL + ` ORDER BY o.position`
-)
-
-// Adding 0 stops the planner from walking the whole primary key for the first
-// match, where the index on the time or the biz ID finds it.
-const boundsSQL = `SELECT coalesce(min(o.position + 0) - 1, 0), coalesce(max(o.position + 0), 0) FROM {schema}.outbox AS o WHERE ` + inRangeSQL
-
-const windowEndSQL = `
-	SELECT least(@last::bigint,
-		(SELECT position FROM {schema}.outbox WHERE position > @after::bigint ORDER BY position OFFSET @window::int - 1 LIMIT 1))`
-
-// A copy keeps the event's ID, identity and time. It takes its position after
-// the sort, as PostgreSQL computes a column's default last.
-const appendCopiesSQL = `
-	WITH copied AS (
-		INSERT INTO {schema}.outbox (created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
-		SELECT created_at, scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
-		FROM {schema}.outbox AS o WHERE position = ANY (@positions::bigint[]) AND ` + wire.NotBlank + ` ORDER BY position
-		RETURNING 1
-	) SELECT count(*) FROM copied`
-
 // Replay appends a copy of each chosen event to the outbox, in the original
 // order, for the active relay to send, and returns how many. It takes only
 // events that have been published and that retention has kept. After an error
@@ -74,12 +38,12 @@ func (a *Admin) Replay(ctx context.Context, r ReplayOptions) (replayed int64, er
 		return 0, invalid("a replay goes to every consumer of its topics: leave the consumer out, or reconcile that consumer with repair")
 	}
 	if r.Since.IsZero() && r.Until.IsZero() {
-		if err := r.deliberate(); err != nil {
+		if err := r.requireChoice(); err != nil {
 			return 0, err
 		}
 	}
-	err = a.walk(ctx, r, func(args pgx.NamedArgs) error {
-		events, err := collect(ctx, a.own, replayableSQL, args, func(e *event) []any { return []any{&e.position, &e.Bytes} })
+	err = a.walk(ctx, r, func(w outboxstore.Window) error {
+		events, err := w.Published(ctx, nil)
 		if err != nil {
 			return err
 		}
@@ -93,47 +57,28 @@ func (a *Admin) Replay(ctx context.Context, r ReplayOptions) (replayed int64, er
 	return replayed, err
 }
 
-// walk calls visit with the arguments of originalsSQL, for each window that may
-// hold a chosen event. It never meets the rows that are appended meanwhile.
-func (a *Admin) walk(ctx context.Context, r ReplayOptions, visit func(pgx.NamedArgs) error) error {
+// walk calls visit for each window of the log that may hold a chosen event, and reports the progress.
+func (a *Admin) walk(ctx context.Context, r ReplayOptions, visit func(outboxstore.Window) error) error {
 	if !r.Until.IsZero() && !r.Since.Before(r.Until) {
 		return invalid("the time range is empty: since (%s) must be before until (%s)", r.Since.Format(time.RFC3339), r.Until.Format(time.RFC3339))
 	}
-	args, err := r.args()
+	chosen, err := r.stored()
 	if err != nil {
 		return err
 	}
-	args["since"], args["until"], args["window"] = orNull(r.Since), orNull(r.Until), window
-	var before, last int64
-	if err := a.own.row(ctx, boundsSQL, args, &before, &last); err != nil {
+	return a.own.outbox().Walk(ctx, chosen, r.Since, r.Until, func(w outboxstore.Window) error {
+		err := visit(w)
+		if err == nil && r.Progress != nil {
+			r.Progress(w.Done)
+		}
 		return err
-	}
-	for through := before; through < last; {
-		args["after"], args["last"] = through, last
-		if err := a.own.row(ctx, windowEndSQL, args, &through); err != nil {
-			return err
-		}
-		args["through"] = through
-		if err := visit(args); err != nil {
-			return err
-		}
-		if r.Progress != nil {
-			r.Progress(float64(through-before) / float64(last-before))
-		}
-	}
-	return nil
+	})
 }
 
-func orNull(t time.Time) any {
-	if t.IsZero() {
-		return nil
-	}
-	return t
-}
-
-func (a *Admin) appendCopies(ctx context.Context, events []event) (copied int64, err error) {
+func (a *Admin) appendCopies(ctx context.Context, events []outboxstore.Published) (copied int64, err error) {
 	for len(events) > 0 {
-		// A copy has an old time, so below the mark it would pass for published.
+		// A sequence that was reset would put a copy below the mark, where the relay
+		// never reads. The copy keeps its old time, so no later check would find it.
 		if faults, err := sequenceFaults(ctx, a.own, false); err != nil {
 			return copied, err
 		} else if len(faults) > 0 {
@@ -141,9 +86,9 @@ func (a *Admin) appendCopies(ctx context.Context, events []event) (copied int64,
 		}
 		var positions []int64
 		for bytes := 0; len(events) > 0 && bytes < copyBytes; events = events[1:] {
-			positions, bytes = append(positions, events[0].position), bytes+events[0].Bytes
+			positions, bytes = append(positions, events[0].Position), bytes+events[0].Bytes
 		}
-		n, err := a.own.change(ctx, appendCopiesSQL, pgx.NamedArgs{"positions": positions})
+		n, err := a.own.outbox().AppendCopies(ctx, positions)
 		if err != nil {
 			return copied, err
 		}

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
 // Status is the state of the outbox and of its consumers. The first four
@@ -76,65 +76,6 @@ type ConsumerStatus struct {
 	LagUnknown string  `json:"lag_unknown,omitempty"`
 }
 
-// An event may be set aside before the cursor has passed it. It counts as aside.
-const outboxStatusSQL = `
-WITH unread AS (
-	SELECT count(*) AS n, min(o.created_at) AS oldest
-	FROM (
-		(SELECT position, created_at FROM {schema}.outbox
-			WHERE position > (SELECT mark FROM {schema}.outbox_cursor) ORDER BY position LIMIT @most::bigint)
-		UNION ALL
-		(SELECT f.* FROM {schema}.outbox_gap AS g, LATERAL (
-			SELECT position, created_at FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last OFFSET 0) AS f
-			LIMIT @most::bigint)
-	) AS o
-	WHERE NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position)
-), aside AS (
-	SELECT count(*) FILTER (WHERE state = 'held') AS held, count(*) FILTER (WHERE state = 'pending') AS n,
-		min(position) FILTER (WHERE state = 'pending') AS first
-	FROM (SELECT a.position, ` + outboxStateSQL + ` AS state FROM {schema}.outbox_aside AS a LIMIT @most::bigint) AS a
-), due AS (
-	SELECT count(*) AS n, min(greatest(due_at, scheduled_at)) AS oldest
-	FROM (SELECT due_at, scheduled_at FROM {schema}.outbox_scheduled WHERE due_at <= now() LIMIT @most::bigint) AS s
-), gaps AS (
-	SELECT count(*) AS n, min(opened_at) AS oldest FROM (SELECT opened_at FROM {schema}.outbox_gap LIMIT @most::bigint) AS g
-)
-SELECT unread.n + aside.n + due.n,
-	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_scheduled WHERE due_at > now() LIMIT @most::bigint) AS s),
-	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_aside WHERE parked_at IS NOT NULL LIMIT @most::bigint) AS a),
-	aside.held,
-	greatest(extract(epoch FROM now() - least(unread.oldest, due.oldest,
-		(SELECT created_at FROM {schema}.outbox WHERE position = aside.first))), 0)::float8,
-	CASE WHEN c.lease_until > now() THEN c.holder ELSE '' END, c.mark,
-	gaps.n, greatest(extract(epoch FROM now() - gaps.oldest), 0)::float8
-FROM {schema}.outbox_cursor AS c, unread, aside, due, gaps`
-
-// A writer of the outbox holds a lock on it until it ends, and every role may
-// see locks. The statements' text is left out: it may hold secrets.
-const gapHoldersSQL = `
-WITH writers AS (
-	SELECT pid FROM pg_locks WHERE mode = 'RowExclusiveLock' AND relation = '{schema}.outbox'::regclass
-		AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-)
-SELECT coalesce(pid, 0), coalesce(s.datname::text, ''), coalesce(s.usename::text, ''), coalesce(s.application_name, ''),
-	coalesce(s.state, ''), greatest(extract(epoch FROM now() - s.xact_start), 0)::float8, w.enqueued IS NOT NULL
-FROM (SELECT *, true AS enqueued FROM writers) AS w
-FULL JOIN (SELECT * FROM pg_stat_activity WHERE backend_xid IS NOT NULL) AS s USING (pid)
-WHERE s.xact_start IS NULL OR s.xact_start <= (SELECT max(opened_at) FROM {schema}.outbox_gap)
-ORDER BY w.enqueued NULLS LAST, age(s.backend_xid) DESC
-LIMIT 10`
-
-// The index has the later of a claim's two times, so a message dated in the
-// future stays on top of it. The second probe looks below such messages.
-const inboxStatusSQL = `
-SELECT (SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside
-		WHERE consumer = @consumer AND parked_at IS NOT NULL LIMIT @most::bigint) AS p),
-	count(*) FILTER (WHERE state = 'retrying'), count(*) FILTER (WHERE state = 'held'),
-	(SELECT max(i.applied_at) FROM (VALUES ('infinity'), (now())) AS upto(latest), LATERAL (
-		SELECT applied_at FROM {schema}.inbox WHERE consumer = @consumer AND greatest(event_time, applied_at) <= upto.latest
-		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i)
-FROM (SELECT ` + inboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a WHERE consumer = @consumer LIMIT @most::bigint) AS a`
-
 // Status counts all but mismatches exactly, so it takes longer as the backlog
 // grows. Published events cost nothing.
 //
@@ -147,25 +88,23 @@ func (a *Admin) Status(ctx context.Context) (Status, error) {
 	return s, err
 }
 
-// databaseStatus is what Doctor needs: no anomalies, and nothing from the broker.
-func (a *Admin) databaseStatus(ctx context.Context, most int64) (Status, time.Duration, error) {
-	return a.readStatus(ctx, most, false)
-}
-
 // readStatus stops each count at most rows. It also returns how long the
 // counts took, without the wait for consumers' databases that did not answer.
 func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) (s Status, cost time.Duration, err error) {
 	began := time.Now()
-	s = Status{GapHolders: []Transaction{}, Consumers: []ConsumerStatus{}, Anomalies: []AnomalyGroup{}}
-	err = a.own.row(ctx, outboxStatusSQL, pgx.NamedArgs{"most": most},
-		&s.Pending, &s.Scheduled, &s.Parked, &s.Held, &s.OldestPendingSeconds, &s.ActiveRelay, &s.Mark, &s.Gaps, &s.OldestGapSeconds)
-	if err == nil && s.Gaps > 0 {
-		s.GapHolders, err = collect(ctx, a.own, gapHoldersSQL, nil, func(t *Transaction) []any {
-			return []any{&t.PID, &t.Database, &t.User, &t.Application, &t.State, &t.Seconds, &t.Enqueued}
-		})
+	counts, err := a.own.outbox().Count(ctx, most)
+	var holders []outboxstore.Transaction
+	if err == nil && counts.Gaps > 0 {
+		holders, err = a.own.outbox().GapHolders(ctx)
 	}
 	if err != nil {
 		return Status{}, time.Since(began), err
+	}
+	s = Status{
+		Pending: counts.Pending, Scheduled: counts.Scheduled, Parked: counts.Parked, Held: counts.Held, OldestPendingSeconds: counts.OldestPendingSeconds,
+		ActiveRelay: counts.ActiveRelay, Mark: counts.Mark, Gaps: counts.Gaps, OldestGapSeconds: counts.OldestGapSeconds,
+		GapHolders: convert(holders, func(t outboxstore.Transaction) Transaction { return Transaction(t) }),
+		Consumers:  []ConsumerStatus{}, Anomalies: []AnomalyGroup{},
 	}
 	type inboxes struct {
 		statuses  []ConsumerStatus
@@ -193,11 +132,12 @@ func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) 
 func inboxStatuses(ctx context.Context, consumers []consumer, most int64) ([]ConsumerStatus, error) {
 	statuses := make([]ConsumerStatus, len(consumers))
 	for i, c := range consumers {
-		one := &statuses[i]
-		one.Name, one.Database, one.Topics = c.name, c.database, c.topics
-		args := pgx.NamedArgs{"consumer": c.name, "most": most}
-		if err := c.row(ctx, inboxStatusSQL, args, &one.Parked, &one.Retrying, &one.Held, instant{&one.LastClaim}); err != nil {
+		n, err := c.inboxes().Count(ctx, c.Name, most)
+		if err != nil {
 			return nil, err
+		}
+		statuses[i] = ConsumerStatus{
+			Name: c.Name, Database: c.Database, Topics: c.Topics, Parked: n.Parked, Retrying: n.Retrying, Held: n.Held, LastClaim: n.LastClaim,
 		}
 	}
 	return statuses, nil

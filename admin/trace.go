@@ -6,10 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/pgonce/pgonce/internal/identity"
-	"github.com/pgonce/pgonce/internal/wire"
+	"github.com/pgonce/pgonce/internal/operatordb"
 )
 
 // Step is one thing that happened to an event, or the state that it is in.
@@ -34,54 +32,6 @@ type Step struct {
 	Detail string `json:"detail,omitempty"`
 }
 
-// Every table is entered through an index on biz_id.
-const outboxTraceSQL = `
-WITH events AS (
-	SELECT o.position, o.id, o.source, o.type, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at, ` + copySQL + ` AS copy,
-		` + tombstoneSQL + ` AS tombstone,
-		CASE WHEN ` + publishedSQL + ` THEN ` + publishedAtSQL + ` END AS published_at
-	FROM (SELECT * FROM {schema}.outbox AS o WHERE biz_id = @biz_id AND ` + wire.NotBlank + ` LIMIT 1000) AS o
-)
-(SELECT s.at, s.what, '', e.id, e.source, e.type, e.occurrence, e.topic, e.key, s.detail
-FROM events AS e
-LEFT JOIN {schema}.outbox_aside AS a ON a.position = e.position
-LEFT JOIN {schema}.outbox_discarded AS d ON d.position = e.position AND d.id = e.id,
-LATERAL (VALUES
-	(1, CASE WHEN NOT e.copy THEN e.scheduled_at END, 'scheduled', ''),
-	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', CASE WHEN e.tombstone THEN 'a tombstone' ELSE '' END),
-	(3, e.published_at, CASE WHEN e.copy THEN 'replayed' ELSE 'published' END, ''),
-	(4, d.discarded_at, 'discarded', 'by ' || d.discarded_by || ': ' || d.reason),
-	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL THEN coalesce(a.parked_at, now()) END, ` + outboxStateSQL + `,
-		coalesce(nullif(a.reason, ''), CASE WHEN e.copy THEN 'a replay' ELSE '' END))
-) AS s(n, at, what, detail)
-WHERE s.at IS NOT NULL ORDER BY e.position, s.n)
-UNION ALL
-(SELECT scheduled_at, 'scheduled', '', id, source, type, occurrence, topic, key,
-	'due ' || to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')
-FROM {schema}.outbox_scheduled WHERE biz_id = @biz_id LIMIT 1000)`
-
-const inboxTraceSQL = `
-WITH unapplied AS MATERIALIZED (` + unappliedSQL + `)
-(SELECT applied_at, 'applied', consumer, message_id, source, type, occurrence, '', '', ''
-FROM {schema}.inbox AS i WHERE biz_id = @biz_id
-	AND (consumer, source, type, occurrence) NOT IN (SELECT consumer, source, type, occurrence FROM unapplied WHERE NOT mismatch)
-LIMIT 1000)
-UNION ALL
-(SELECT noticed_at, 'mismatch', consumer, message_id, source, type, occurrence, topic, key,
-	` + mismatchDetailSQL + ` || CASE WHEN cleared_at IS NULL THEN '' ELSE '; cleared' END
-FROM {schema}.inbox_mismatch WHERE biz_id = @biz_id LIMIT 1000)
-UNION ALL
-(SELECT coalesce(parked_at, stored_at), ` + inboxStateSQL + `, consumer, message_id, source, type, occurrence, topic, key,
-	CASE WHEN attempts > 0 THEN 'attempt ' || attempts || ': ' ELSE '' END || reason
-FROM {schema}.inbox_aside AS a WHERE biz_id = @biz_id LIMIT 1000)
-UNION ALL
-(SELECT discarded_at, 'discarded', consumer, message_id, source, type, occurrence, topic, key,
-	'by ' || discarded_by || ': ' || reason || coalesce(' (' || nullif(failure, '') || ')', '')
-FROM {schema}.inbox_discarded WHERE biz_id = @biz_id LIMIT 1000)
-UNION ALL
-(SELECT created_at, 'intercepted', consumer, '', source, type, occurrence, '', '', reason
-FROM {schema}.inbox_intercept WHERE biz_id = @biz_id LIMIT 1000)`
-
 // Trace returns the timeline of one biz ID, from the outbox and the inboxes of
 // every database, as far as retention has kept it. An event without a biz ID of
 // its own is found by its ULID. It reads up to 1,000 rows of each table. Where a
@@ -91,24 +41,24 @@ func (a *Admin) Trace(ctx context.Context, bizID string) ([]Step, error) {
 	if bizID == "" {
 		return nil, invalid("the biz ID is empty: give the one that the producer set, or the event's ULID")
 	}
-	type story struct {
+	type found struct {
 		steps     []Step
 		consumers []consumer
 	}
-	stories, unread := gather(ctx, a, func(ctx context.Context, s store, consumers []consumer) (story, error) {
+	databases, unread := gather(ctx, a, func(ctx context.Context, s store, consumers []consumer) (found, error) {
 		steps, err := s.trace(ctx, bizID)
-		return story{steps, consumers}, err
+		return found{steps, consumers}, err
 	})
 	if failed(unread) {
 		return nil, unread
 	}
-	now, err := a.now(ctx)
+	now, err := a.own.Now(ctx)
 	if err != nil {
 		return nil, err
 	}
 	steps := []Step{}
 	var consumers []consumer
-	for _, s := range stories {
+	for _, s := range databases {
 		steps, consumers = append(steps, s.steps...), append(consumers, s.consumers...)
 	}
 	for _, c := range consumers {
@@ -122,20 +72,14 @@ func (a *Admin) Trace(ctx context.Context, bizID string) ([]Step, error) {
 
 // trace returns the steps in one database's outbox, then those in its inboxes.
 func (s store) trace(ctx context.Context, bizID string) (steps []Step, err error) {
-	for _, side := range []struct{ sql, bizID string }{{outboxTraceSQL, bizID}, {inboxTraceSQL, identity.Typed(bizID)}} {
-		if !isText(side.bizID) {
-			continue
-		}
-		found, err := collect(ctx, s, side.sql, pgx.NamedArgs{"biz_id": side.bizID, "biz_ids": []string{side.bizID}}, func(p *Step) []any {
-			p.Database = s.database
-			return []any{instant{&p.At}, &p.What, &p.Consumer, &p.ID, &p.Source, &p.Type, &p.Occurrence, &p.Topic, &p.Key, &p.Detail}
-		})
-		if err != nil {
+	var published []operatordb.Step
+	if isText(bizID) { // The outbox holds only text.
+		if published, err = s.outbox().Trace(ctx, bizID); err != nil {
 			return nil, err
 		}
-		steps = append(steps, found...)
 	}
-	return steps, nil
+	received, err := s.inboxes().Trace(ctx, identity.Typed(bizID))
+	return convert(append(published, received...), func(p operatordb.Step) Step { return Step(p) }), err
 }
 
 // notApplied returns a step for each published event that c should have claimed.
@@ -143,7 +87,7 @@ func notApplied(c consumer, steps []Step, now time.Time) (missing []Step) {
 	type operation struct{ source, typ, occurrence string }
 	seen := map[operation]bool{}
 	for _, s := range steps {
-		if s.Consumer == c.name && s.Database == c.database {
+		if s.Consumer == c.Name && s.Database == c.Database {
 			seen[operation{s.Source, s.Type, s.Occurrence}] = true
 		}
 	}
@@ -151,7 +95,7 @@ func notApplied(c consumer, steps []Step, now time.Time) (missing []Step) {
 		op := operation{identity.Stored(s.Source), identity.Stored(s.Type), identity.Stored(s.Occurrence)}
 		if s.What == "published" && c.takes(s.Topic, s.Type) && !seen[op] {
 			seen[op] = true
-			s.At, s.What, s.Database, s.Consumer = now, "not applied", c.database, c.name
+			s.At, s.What, s.Database, s.Consumer = now, "not applied", c.Database, c.Name
 			missing = append(missing, s)
 		}
 	}

@@ -1,4 +1,6 @@
-package admin
+// Package operatordb is what the Operator types of inboxstore and outboxstore
+// share: the way that an operator's statement runs, and the rows that both return.
+package operatordb
 
 import (
 	"cmp"
@@ -16,16 +18,20 @@ import (
 	"github.com/pgonce/pgonce/internal/session"
 )
 
-// store is pgonce's schema in one database.
-type store struct {
-	pool     *pgxpool.Pool
-	schema   schema.Name
-	database string
-	// lock, if set, runs before each statement, which so sees what it waited for.
-	lock string
+// DB is pgonce's schema in one database.
+type DB struct {
+	Pool   *pgxpool.Pool
+	Schema schema.Name
+	// Database names it in results and errors.
+	Database string
 }
 
-func (s store) String() string { return fmt.Sprintf("database %s, schema %s", s.database, s.schema) }
+// New does not connect.
+func New(pool *pgxpool.Pool, name schema.Name) DB {
+	return DB{Pool: pool, Schema: name, Database: pool.Config().ConnConfig.Database}
+}
+
+func (s DB) String() string { return fmt.Sprintf("database %s, schema %s", s.Database, s.Schema) }
 
 // standbyTimeout bounds the wait of a commit for the synchronous standby.
 const standbyTimeout = 15 * time.Second
@@ -49,23 +55,18 @@ const awaitStandbySQL = `SELECT {schema}.await_standby()`
 //
 // A connection may lead to an old primary, which would refuse a change and give
 // stale answers for as long as it runs. Then fn runs on a new connection instead.
-func (s store) transact(ctx context.Context, fn func(pgx.Tx) error) error {
+func (s DB) transact(ctx context.Context, fn func(pgx.Tx) error) error {
 	run := func(firstTry bool) error {
 		ctx, giveUp := context.WithCancel(ctx)
 		defer giveUp()
 		var overdue *time.Timer
-		err := session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+		err := session.Transact(ctx, s.Pool, func(tx pgx.Tx) error {
 			var readOnly bool
 			if err := tx.QueryRow(ctx, prepareSQL).Scan(&readOnly, nil, nil, nil); err != nil {
 				return err
 			}
 			if readOnly && firstTry && wouldNotConnect(ctx, tx.Conn()) {
 				return session.ErrReadOnly
-			}
-			if s.lock != "" {
-				if _, err := tx.Exec(ctx, s.schema.SQL(s.lock)); err != nil {
-					return err
-				}
 			}
 			if err := fn(tx); err != nil {
 				return err
@@ -94,7 +95,7 @@ func wouldNotConnect(ctx context.Context, conn *pgx.Conn) bool {
 }
 
 // explain adds the database and the remedy to an error.
-func (s store) explain(ctx context.Context, err error) error {
+func (s DB) explain(ctx context.Context, err error) error {
 	switch code := session.Code(err); {
 	case err == nil:
 		return nil
@@ -105,45 +106,61 @@ func (s store) explain(ctx context.Context, err error) error {
 	case code == pgerrcode.ReadOnlySQLTransaction:
 		err = fmt.Errorf("the server is read-only: connect to the primary, or list every host in the URL and add target_session_attrs=read-write: %w", err)
 	case code == pgerrcode.UndefinedFunction:
-		err = cmp.Or(s.schema.Check(ctx, s.pool), err)
+		err = cmp.Or(s.Schema.Check(ctx, s.Pool), err)
 	}
-	return fmt.Errorf("database %s: %w", s.database, s.schema.Explain(err))
+	return fmt.Errorf("database %s: %w", s.Database, s.Schema.Explain(err))
 }
 
-// query runs one statement that only reads, and calls each per row. It never
-// waits for a standby, so that an operator can look while that is away.
-func (s store) query(ctx context.Context, sql string, args pgx.NamedArgs, each func(pgx.Rows) error) error {
-	return s.transact(ctx, func(tx pgx.Tx) error {
-		rows, err := tx.Query(ctx, s.schema.SQL(sql), args)
-		if err != nil {
-			return err
-		}
-		defer rows.Close()
-		for rows.Next() {
-			if err := each(rows); err != nil {
-				return err
-			}
-		}
-		return rows.Err()
+// Collect runs one statement that only reads, and returns a T per row, scanned
+// into its fields. The result is never nil, so it is [] in JSON. It never waits
+// for a standby, so that an operator can look while that is away.
+func Collect[T any](ctx context.Context, s DB, sql string, args pgx.NamedArgs, fields func(*T) []any) (all []T, err error) {
+	err = s.transact(ctx, func(tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, s.Schema.SQL(sql), args)
+		all, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (one T, err error) {
+			err = row.Scan(fields(&one)...)
+			return one, err
+		})
+		return err
 	})
+	return all, err
 }
 
-// row is query for a statement that returns at most one row.
-func (s store) row(ctx context.Context, sql string, args pgx.NamedArgs, into ...any) error {
-	return s.query(ctx, sql, args, func(rows pgx.Rows) error { return rows.Scan(into...) })
+// Texts is Collect for a statement with one column of text.
+func (s DB) Texts(ctx context.Context, sql string, args pgx.NamedArgs) ([]string, error) {
+	return Collect(ctx, s, sql, args, func(text *string) []any { return []any{text} })
 }
 
-// change runs a statement that changes rows, and returns how many once the
+// Row is Collect for a statement that returns at most one row.
+func (s DB) Row(ctx context.Context, sql string, args pgx.NamedArgs, into ...any) error {
+	_, err := Collect(ctx, s, sql, args, func(*struct{}) []any { return into })
+	return err
+}
+
+// Now reads the database's clock, which stamps its events and claims.
+func (s DB) Now(ctx context.Context) (now time.Time, err error) {
+	err = s.Row(ctx, `SELECT now()`, nil, &now)
+	return now, err
+}
+
+// Change runs a statement that changes rows, and returns how many once the
 // synchronous standby has them.
 //
 // It waits even where the count is 0. An earlier try may have committed and then
 // failed to reach the standby, and "nothing left to do" would pass for done.
-func (s store) change(ctx context.Context, sql string, args pgx.NamedArgs) (n int64, err error) {
+//
+// Any locks are statements that run first. sql then sees what they waited for.
+func (s DB) Change(ctx context.Context, sql string, args pgx.NamedArgs, locks ...string) (n int64, err error) {
 	err = s.transact(ctx, func(tx pgx.Tx) error {
-		if err := tx.QueryRow(ctx, s.schema.SQL(sql), args).Scan(&n); err != nil {
+		for _, lock := range locks {
+			if _, err := tx.Exec(ctx, s.Schema.SQL(lock)); err != nil {
+				return err
+			}
+		}
+		if err := tx.QueryRow(ctx, s.Schema.SQL(sql), args).Scan(&n); err != nil {
 			return err
 		}
-		_, err := tx.Exec(ctx, s.schema.SQL(awaitStandbySQL))
+		_, err := tx.Exec(ctx, s.Schema.SQL(awaitStandbySQL))
 		return err
 	})
 	if err != nil {
@@ -152,25 +169,15 @@ func (s store) change(ctx context.Context, sql string, args pgx.NamedArgs) (n in
 	return n, nil
 }
 
-// awaitStandby returns once the synchronous standby has all that was read before.
-func (s store) awaitStandby(ctx context.Context) error {
-	_, err := s.change(ctx, `SELECT 0`, nil)
+// AwaitStandby returns once the synchronous standby has all that was read before.
+func (s DB) AwaitStandby(ctx context.Context) error {
+	_, err := s.Change(ctx, `SELECT 0`, nil)
 	return err
 }
 
-// collect returns a T per row. The result is never nil, so it is [] in JSON.
-func collect[T any](ctx context.Context, s store, sql string, args pgx.NamedArgs, fields func(*T) []any) ([]T, error) {
-	all := []T{}
-	err := s.query(ctx, sql, args, func(rows pgx.Rows) error {
-		var one T
-		err := rows.Scan(fields(&one)...)
-		all = append(all, one)
-		return err
-	})
-	return all, err
-}
+// Time scans a timestamp in UTC, and NULL or infinity as the zero time.
+func Time(into *time.Time) pgtype.TimestamptzScanner { return instant{into} }
 
-// instant scans a timestamp in UTC, and NULL or infinity as the zero time.
 type instant struct{ into *time.Time }
 
 func (i instant) ScanTimestamptz(v pgtype.Timestamptz) error {

@@ -1,0 +1,175 @@
+package outboxstore
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/wire"
+)
+
+// Operator is the way into the tables for status and for an operator's commands.
+// It needs no lease, and every operation is safe beside a running relay.
+type Operator struct{ DB operatordb.DB }
+
+// Below are conditions and expressions on the outbox row o. OFFSET 0 keeps a
+// subquery a probe of an index: as a join, the planner may read the whole table.
+
+// The relay has dealt with the row's position.
+const opPassedSQL = `(o.position <= (SELECT mark FROM {schema}.outbox_cursor) AND NOT ` + inGap + `)`
+
+const opPublishedSQL = `(` + opPassedSQL + `
+	AND NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0)
+	AND NOT EXISTS (SELECT FROM {schema}.outbox_discarded AS d WHERE d.position = o.position AND d.id = o.id OFFSET 0))`
+
+// Meaningful only where opPublishedSQL holds.
+const opPublishedAtSQL = `coalesce(
+	(SELECT p.published_at FROM {schema}.outbox_published AS p WHERE p.late AND p.position = o.position),
+	(SELECT p.published_at FROM {schema}.outbox_published AS p WHERE p.late = false AND p.position >= o.position
+		ORDER BY p.position LIMIT 1),
+	o.created_at)`
+
+// The row was appended by a replay or a repair. An original that retention has
+// blanked has no topic, and counts as removed.
+const opCopySQL = `EXISTS (SELECT FROM {schema}.outbox AS e
+	WHERE e.biz_id = o.biz_id AND e.id = o.id AND e.position < o.position AND e.topic <> '' OFFSET 0)`
+
+// The event has no value. This reads its headers and payload, from whichever row has them.
+const opTombstoneSQL = `(octet_length(payload) = 0 AND coalesce(headers ->> '` + wire.Tombstone + `', '') <> '')`
+
+// The state of the outbox_aside row a.
+const opOutboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
+	WHEN EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = a.topic AND p.key = a.key AND p.parked_at IS NOT NULL) THEN 'held'
+	ELSE 'pending' END`
+
+// The row matches a Selector.
+const opOutboxChosenSQL = `(@id::text = '' OR o.id = @id) AND (@biz_id::text = '' OR o.biz_id = @biz_id)
+		AND (@topic::text = '' OR o.topic = @topic) AND (@key::text = '' OR o.key = @key)
+		AND (@source::text = '' OR o.source = @source) AND (@type::text = '' OR o.type = @type)
+		AND (@occurrence::text = '' OR o.occurrence = @occurrence)`
+
+// Counts is the size of the backlog and the state of the cursor, from one snapshot.
+type Counts struct {
+	Pending, Scheduled, Parked, Held, Mark, Gaps int64
+	OldestPendingSeconds, OldestGapSeconds       float64
+	ActiveRelay                                  string
+}
+
+// An event may be set aside before the cursor has passed it. It counts as aside.
+const opOutboxStatusSQL = `
+WITH unread AS (
+	SELECT count(*) AS n, min(o.created_at) AS oldest
+	FROM (
+		(SELECT position, created_at FROM {schema}.outbox
+			WHERE position > (SELECT mark FROM {schema}.outbox_cursor) ORDER BY position LIMIT @most::bigint)
+		UNION ALL
+		(SELECT f.* FROM {schema}.outbox_gap AS g, LATERAL (
+			SELECT position, created_at FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last OFFSET 0) AS f
+			LIMIT @most::bigint)
+	) AS o
+	WHERE NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position)
+), aside AS (
+	SELECT count(*) FILTER (WHERE state = 'held') AS held, count(*) FILTER (WHERE state = 'pending') AS n,
+		min(position) FILTER (WHERE state = 'pending') AS first
+	FROM (SELECT a.position, ` + opOutboxStateSQL + ` AS state FROM {schema}.outbox_aside AS a LIMIT @most::bigint) AS a
+), due AS (
+	SELECT count(*) AS n, min(greatest(due_at, scheduled_at)) AS oldest
+	FROM (SELECT due_at, scheduled_at FROM {schema}.outbox_scheduled WHERE due_at <= now() LIMIT @most::bigint) AS s
+), gaps AS (
+	SELECT count(*) AS n, min(opened_at) AS oldest FROM (SELECT opened_at FROM {schema}.outbox_gap LIMIT @most::bigint) AS g
+)
+SELECT unread.n + aside.n + due.n,
+	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_scheduled WHERE due_at > now() LIMIT @most::bigint) AS s),
+	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_aside WHERE parked_at IS NOT NULL LIMIT @most::bigint) AS a),
+	aside.held,
+	greatest(extract(epoch FROM now() - least(unread.oldest, due.oldest,
+		(SELECT created_at FROM {schema}.outbox WHERE position = aside.first))), 0)::float8,
+	CASE WHEN c.lease_until > now() THEN c.holder ELSE '' END, c.mark,
+	gaps.n, greatest(extract(epoch FROM now() - gaps.oldest), 0)::float8
+FROM {schema}.outbox_cursor AS c, unread, aside, due, gaps`
+
+// Count stops each count at most rows.
+func (o Operator) Count(ctx context.Context, most int64) (c Counts, err error) {
+	err = o.DB.Row(ctx, opOutboxStatusSQL, pgx.NamedArgs{"most": most},
+		&c.Pending, &c.Scheduled, &c.Parked, &c.Held, &c.OldestPendingSeconds, &c.ActiveRelay, &c.Mark, &c.Gaps, &c.OldestGapSeconds)
+	return c, err
+}
+
+// Transaction converts to admin.Transaction.
+type Transaction struct {
+	PID                                int
+	Database, User, Application, State string
+	Seconds                            float64
+	Enqueued                           bool
+}
+
+// A writer of the outbox holds a lock on it until it ends, and every role may
+// see locks. The statements' text is left out: it may hold secrets.
+const opGapHoldersSQL = `
+WITH writers AS (
+	SELECT pid FROM pg_locks WHERE mode = 'RowExclusiveLock' AND relation = '{schema}.outbox'::regclass
+		AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+)
+SELECT coalesce(pid, 0), coalesce(s.datname::text, ''), coalesce(s.usename::text, ''), coalesce(s.application_name, ''),
+	coalesce(s.state, ''), greatest(extract(epoch FROM now() - s.xact_start), 0)::float8, w.enqueued IS NOT NULL
+FROM (SELECT *, true AS enqueued FROM writers) AS w
+FULL JOIN (SELECT * FROM pg_stat_activity WHERE backend_xid IS NOT NULL) AS s USING (pid)
+WHERE s.xact_start IS NULL OR s.xact_start <= (SELECT max(opened_at) FROM {schema}.outbox_gap)
+ORDER BY w.enqueued NULLS LAST, age(s.backend_xid) DESC
+LIMIT 10`
+
+// GapHolders returns up to ten transactions that keep gaps open.
+func (o Operator) GapHolders(ctx context.Context) ([]Transaction, error) {
+	return operatordb.Collect(ctx, o.DB, opGapHoldersSQL, nil, func(t *Transaction) []any {
+		return []any{&t.PID, &t.Database, &t.User, &t.Application, &t.State, &t.Seconds, &t.Enqueued}
+	})
+}
+
+// Every table is entered through an index on biz_id.
+const opOutboxTraceSQL = `
+WITH events AS (
+	SELECT o.position, o.id, o.source, o.type, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at, ` + opCopySQL + ` AS copy,
+		` + opTombstoneSQL + ` AS tombstone,
+		CASE WHEN ` + opPublishedSQL + ` THEN ` + opPublishedAtSQL + ` END AS published_at
+	FROM (SELECT * FROM {schema}.outbox AS o WHERE biz_id = @biz_id AND ` + wire.NotBlank + ` LIMIT 1000) AS o
+)
+(SELECT s.at, s.what, '', e.id, e.source, e.type, e.occurrence, e.topic, e.key, s.detail
+FROM events AS e
+LEFT JOIN {schema}.outbox_aside AS a ON a.position = e.position
+LEFT JOIN {schema}.outbox_discarded AS d ON d.position = e.position AND d.id = e.id,
+LATERAL (VALUES
+	(1, CASE WHEN NOT e.copy THEN e.scheduled_at END, 'scheduled', ''),
+	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', CASE WHEN e.tombstone THEN 'a tombstone' ELSE '' END),
+	(3, e.published_at, CASE WHEN e.copy THEN 'replayed' ELSE 'published' END, ''),
+	(4, d.discarded_at, 'discarded', 'by ' || d.discarded_by || ': ' || d.reason),
+	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL THEN coalesce(a.parked_at, now()) END, ` + opOutboxStateSQL + `,
+		coalesce(nullif(a.reason, ''), CASE WHEN e.copy THEN 'a replay' ELSE '' END))
+) AS s(n, at, what, detail)
+WHERE s.at IS NOT NULL ORDER BY e.position, s.n)
+UNION ALL
+(SELECT scheduled_at, 'scheduled', '', id, source, type, occurrence, topic, key,
+	'due ' || to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')
+FROM {schema}.outbox_scheduled WHERE biz_id = @biz_id LIMIT 1000)`
+
+// Trace returns what became of the events with a biz ID.
+func (o Operator) Trace(ctx context.Context, bizID string) ([]operatordb.Step, error) {
+	return o.DB.Steps(ctx, opOutboxTraceSQL, pgx.NamedArgs{"biz_id": bizID})
+}
+
+// A rewind has no consumer, topic or biz ID, so a Selector with any of them rules it out.
+const opRewindChosenSQL = `@consumer::text = '' AND @topic::text = '' AND @biz_id::text = ''`
+
+const opGroupRewindsSQL = `SELECT '', '', count(*), false, min(noticed_at) FROM {schema}.outbox_rewind HAVING count(*) > 0`
+
+const opListRewindsSQL = `
+	SELECT noticed_at, '', '', format('the relay had read up to position %s, and the outbox went back to %s', read_up_to, rewound_to),
+		0, '', '', '', '', '', ''
+	FROM {schema}.outbox_rewind WHERE ` + opRewindChosenSQL + ` ORDER BY noticed_at LIMIT @limit::int`
+
+const opClearRewindsSQL = `WITH gone AS (DELETE FROM {schema}.outbox_rewind WHERE ` + opRewindChosenSQL + ` RETURNING 1) SELECT count(*) FROM gone`
+
+// Rewinds is the times that a relay found its database back at an earlier state.
+func (o Operator) Rewinds() operatordb.Anomalies {
+	return operatordb.Anomalies{DB: o.DB, Kind: "rewind", GroupSQL: opGroupRewindsSQL, ListSQL: opListRewindsSQL, ClearSQL: opClearRewindsSQL}
+}

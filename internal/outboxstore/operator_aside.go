@@ -1,0 +1,110 @@
+package outboxstore
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/wire"
+)
+
+const opListSQL = `
+	SELECT state, '', id, source, type, biz_id, occurrence, topic, key, created_at, reason, 0, parked_at, NULL::timestamptz,
+		false, '', 0, ` + opTombstoneSQL + `, octet_length(payload),
+		CASE WHEN @bodies::boolean THEN ARRAY(
+			SELECT convert_to(part, 'UTF8')
+			FROM jsonb_each_text(CASE WHEN jsonb_typeof(headers) = 'object' THEN headers - '` + wire.Tombstone + `' ELSE '{}' END
+				|| jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, '')))) AS h,
+				unnest(ARRAY[h.key, coalesce(h.value, '')]) AS part) END,
+		CASE WHEN @bodies::boolean AND NOT ` + opTombstoneSQL + ` THEN payload END
+	FROM (
+		SELECT o.*, a.reason, a.parked_at, a.seq, ` + opOutboxStateSQL + ` AS state
+		FROM {schema}.outbox_aside AS a JOIN {schema}.outbox AS o USING (position)
+		WHERE ` + opOutboxChosenSQL + ` ORDER BY a.parked_at IS NULL, a.seq LIMIT @limit::int
+	) AS chosen ORDER BY parked_at IS NULL, seq`
+
+// List returns the chosen events that are aside, the parked ones first.
+func (o Operator) List(ctx context.Context, sel operatordb.Selector, limit int, bodies bool) ([]operatordb.Message, error) {
+	return o.DB.Messages(ctx, opListSQL, sel.Args(pgx.NamedArgs{"limit": limit, "bodies": bodies}))
+}
+
+const opRetrySQL = `
+	WITH changed AS (
+		UPDATE {schema}.outbox_aside AS a SET parked_at = NULL FROM {schema}.outbox AS o
+		WHERE o.position = a.position AND a.parked_at IS NOT NULL AND ` + opOutboxChosenSQL + ` RETURNING 1
+	) SELECT count(*) FROM changed`
+
+// Retry hands the chosen parked events back to the relay. Unlike an inbox's, it
+// never needs force: consumers drop an event that is sent twice.
+func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, _ bool) (int64, error) {
+	return o.DB.Change(ctx, opRetrySQL, sel.Args(nil))
+}
+
+const opDiscardableSQL = `o.position = a.position AND (a.parked_at IS NOT NULL OR @waiting::boolean) AND ` + opOutboxChosenSQL
+
+const opUnpassedSQL = `SELECT count(*) FROM {schema}.outbox_aside AS a, {schema}.outbox AS o WHERE ` + opDiscardableSQL + ` AND NOT ` + opPassedSQL
+
+const opDiscardSQL = `
+	WITH gone AS (
+		DELETE FROM {schema}.outbox_aside AS a USING {schema}.outbox AS o
+		WHERE ` + opDiscardableSQL + ` AND ` + opPassedSQL + `
+		RETURNING o.position, o.id, o.biz_id, o.topic, o.key
+	), recorded AS (
+		INSERT INTO {schema}.outbox_discarded (position, id, biz_id, topic, key, discarded_by, reason)
+		SELECT *, @by::text, @reason::text FROM gone ON CONFLICT DO NOTHING
+	) SELECT count(*) FROM gone`
+
+// Discard gives up the chosen events that are parked, or with waiting all that are aside.
+//
+// It first waits for the stored cursor to pass them, which a running relay does
+// within a moment. Until then, a relay that starts would read a discarded event
+// again and send it.
+func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, by, reason string, waiting bool) (int64, error) {
+	args := sel.Args(pgx.NamedArgs{"by": by, "reason": reason, "waiting": waiting})
+	for deadline := time.Now().Add(5 * time.Second); ; {
+		var ahead int64
+		switch err := o.DB.Row(ctx, opUnpassedSQL, args, &ahead); {
+		case err != nil:
+			return 0, err
+		case ahead == 0:
+			return o.DB.Change(ctx, opDiscardSQL, args)
+		case time.Now().After(deadline):
+			return 0, fmt.Errorf("nothing is discarded, because the cursor has not passed %d of the events: let a relay run, then discard again", ahead)
+		case !pace.Sleep(ctx, 100*time.Millisecond):
+			return 0, ctx.Err()
+		}
+	}
+}
+
+const opLockCursorSQL = `SELECT FROM {schema}.outbox_cursor FOR UPDATE`
+
+// A parked event is always the first of its key. Ending the term makes the
+// active relay start again from what is stored. Events that it has not passed
+// are taken only while no relay is active, because one may have sent them.
+const opParkSQL = `
+	WITH fence AS (
+		UPDATE {schema}.outbox_cursor SET term = term + 1 RETURNING lease_until < now() AS idle
+	), changed AS (
+		UPDATE {schema}.outbox_aside AS a SET parked_at = now(), reason = @reason FROM {schema}.outbox AS o
+		WHERE EXISTS (SELECT FROM fence) AND o.position = a.position AND a.parked_at IS NULL AND ` + opOutboxChosenSQL + `
+			AND NOT EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = a.topic AND p.key = a.key AND p.seq < a.seq)
+		RETURNING 1
+	), added AS (
+		INSERT INTO {schema}.outbox_aside (position, topic, key, reason, parked_at)
+		SELECT position, topic, key, @reason, now() FROM {schema}.outbox AS o
+		WHERE (SELECT idle FROM fence) AND ` + opOutboxChosenSQL + ` AND position IN (
+				SELECT min(position) FROM {schema}.outbox AS o
+				WHERE position > least((SELECT mark FROM {schema}.outbox_cursor), (SELECT min(first) - 1 FROM {schema}.outbox_gap))
+					AND NOT ` + opPassedSQL + ` GROUP BY topic, key)
+			AND NOT EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = o.topic AND p.key = o.key)
+		RETURNING 1
+	) SELECT (SELECT count(*) FROM changed) + (SELECT count(*) FROM added)`
+
+// Park parks those of the chosen events that are the first unpublished one of their key.
+func (o Operator) Park(ctx context.Context, sel operatordb.Selector, reason string) (int64, error) {
+	return o.DB.Change(ctx, opParkSQL, sel.Args(pgx.NamedArgs{"reason": reason}), opLockCursorSQL)
+}
