@@ -209,8 +209,11 @@ func (r *reconciler) callOnMissing(ctx context.Context, e outboxstore.Published)
 
 // ReconcileEvery reconciles the events of the last lookBack, at once and then
 // interval after each run, until ctx is done; it then returns nil. It sets
-// r.Since itself. A run that fails or finds a difference is logged. It returns
-// an error only where waiting cannot help, such as an unmigrated schema.
+// r.Since itself. A run that fails or finds a difference is logged.
+//
+// Only the first run can end it with an error, and only for a mistake in the set-up,
+// such as an unmigrated schema or a refused password. Later, the same error may
+// pass, as it does while a password is rotated.
 //
 // An event is judged only within lookBack of its enqueuing, so make that longer
 // than any outage or lag, and at least longer than interval plus r.Grace.
@@ -224,7 +227,7 @@ func (a *Admin) ReconcileEvery(ctx context.Context, interval, lookBack time.Dura
 	case lookBack <= interval+r.grace():
 		return invalid("lookBack must be over %s, the interval plus Grace, or a lost event leaves the range before a run can report it", interval+r.grace())
 	}
-	for {
+	for first := true; ; first = false {
 		var report ReconcileReport
 		now, err := a.own.Now(ctx)
 		if err == nil {
@@ -232,7 +235,7 @@ func (a *Admin) ReconcileEvery(ctx context.Context, interval, lookBack time.Dura
 			report, err = a.Reconcile(ctx, r)
 		}
 		switch {
-		case schema.Misconfigured(err):
+		case first && schema.Misconfigured(err):
 			return err
 		case err != nil && ctx.Err() == nil:
 			a.log.Error("reconcile failed", "consumer", r.Consumer, "error", err)

@@ -3,9 +3,14 @@ package admin_test
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgerrcode"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -126,6 +131,46 @@ func TestAScheduledReconcileOutlivesAFailingCallback(t *testing.T) {
 	require.Equal(t, told[0], told[1])
 	require.Equal(t, []any{"lost", "body", map[string]string{"content-type": "text/plain", "a": "b"}}, []any{told[0].BizID, string(told[0].Payload), told[0].Headers})
 	require.Contains(t, logs.String(), "the refund service is down")
+}
+
+func TestOnlyItsFirstRunEndsAScheduledReconcileForARefusedPassword(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.enqueue("lost")
+	b.publishAll()
+	var refusals atomic.Int32 // How many more connections are refused, as during a rotation.
+	cfg := b.pool.Config()
+	cfg.BeforeConnect = func(context.Context, *pgx.ConnConfig) error {
+		if refusals.Add(-1) >= 0 {
+			return &pgconn.PgError{Code: pgerrcode.InvalidPassword, Message: "password authentication failed"}
+		}
+		return nil
+	}
+	pool, err := pgxpool.NewWithConfig(t.Context(), cfg)
+	require.NoError(t, err)
+	defer pool.Close()
+	logger, logs := testenv.Logger(t)
+	a := b.admin(pool, admin.Config{Logger: logger})
+	ctx, stop := context.WithTimeout(t.Context(), testenv.Patience)
+	defer stop()
+	runs := 0
+	r := admin.ReconcileOptions{Consumer: "stock", OnMissing: func(context.Context, admin.Message) error {
+		if runs++; runs == 1 {
+			refusals.Store(2)
+			pool.Reset()
+		} else {
+			stop()
+		}
+		return nil
+	}}
+
+	refusals.Store(1)
+	require.ErrorContains(t, a.ReconcileEvery(ctx, time.Millisecond, 24*time.Hour, r), "password authentication failed")
+	require.Zero(t, runs)
+
+	require.NoError(t, a.ReconcileEvery(ctx, time.Millisecond, 24*time.Hour, r))
+	require.Equal(t, 2, runs)
+	require.Contains(t, logs.String(), "password authentication failed")
 }
 
 func TestAScheduleThatCouldNeverReportALossIsRefused(t *testing.T) {
