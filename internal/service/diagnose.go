@@ -52,14 +52,14 @@ func Diagnose(ctx context.Context, err error) error {
 	return err
 }
 
-// WithFix adds the way out to an error for which schema.Misconfigured is true.
+// WithFix adds the remedy to an error for which schema.Misconfigured is true.
 // PostgreSQL's refusals name none.
 func WithFix(err error) error {
 	failure, _ := errors.AsType[*pgconn.ConnectError](err)
 	pgErr, refused := errors.AsType[*pgconn.PgError](err)
 	byRowPolicy := refused && pgErr.Routine == "check_enable_rls"
 	switch {
-	case errors.Is(err, schema.ErrNotMigrated), errors.Is(err, schema.ErrMisconfigured), byRowPolicy: // These come with their way out.
+	case errors.Is(err, schema.ErrNotMigrated), errors.Is(err, schema.ErrMisconfigured), byRowPolicy: // These name their remedy already.
 		return err
 	case schema.RefusedSetting(err):
 		return fmt.Errorf("%w: %s", err, settingsFix(failure.Config))
@@ -71,7 +71,7 @@ func WithFix(err error) error {
 	return fmt.Errorf("%w: check the role, password and database in the URL or the password's file, and the role's grants", err)
 }
 
-// settingsFix names every suspect, because a server names only the first that it meets.
+// settingsFix names every parameter that may be at fault, because a server names only the first that it meets.
 func settingsFix(conn *pgconn.Config) string {
 	names := settingsOf(conn)
 	for i, name := range names {
@@ -100,7 +100,7 @@ func refusesSettings(ctx context.Context, conn *pgconn.Config) bool {
 }
 
 // refusesTLS reports whether we insist on TLS with a host that is up and has none.
-// pgx's error for this has no type, so we put the protocol's question ourselves.
+// pgx's error for this has no type, so we send the protocol's SSLRequest ourselves.
 func refusesTLS(ctx context.Context, conn *pgconn.Config, host *pgconn.FallbackConfig) bool {
 	if host.TLSConfig == nil {
 		return false

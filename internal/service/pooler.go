@@ -12,10 +12,11 @@ import (
 // where a named statement is lost or clashes, without paying for planning each
 // statement anew on a direct connection.
 //
-// A pooler gives itself away by the process id that it announces, which is not
-// the server's. A connection that was opened on the wrong guess is replaced.
+// A pooler announces a process id of its own, which differs from pg_backend_pid().
+// That shows only once a connection is open, but pgx fixes the mode before. So each
+// connection takes the mode that suited the last one, and is replaced if that was wrong.
 func prepareUnlessPooled(cfg *pgxpool.Config) {
-	const misjudged = "pgonce.misjudged"
+	const wrongMode = "pgonce.wrongMode"
 	var direct atomic.Bool
 	cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 	beforeConnect(cfg, func(conn *pgx.ConnConfig) error {
@@ -33,10 +34,10 @@ func prepareUnlessPooled(cfg *pgxpool.Config) {
 		}
 		isDirect := pid == conn.PgConn().PID()
 		direct.Store(isDirect)
-		conn.PgConn().CustomData()[misjudged] = isDirect != (conn.Config().DefaultQueryExecMode == pgx.QueryExecModeCacheStatement)
+		conn.PgConn().CustomData()[wrongMode] = isDirect != (conn.Config().DefaultQueryExecMode == pgx.QueryExecModeCacheStatement)
 		return nil
 	}
 	cfg.PrepareConn = func(_ context.Context, conn *pgx.Conn) (bool, error) {
-		return conn.PgConn().CustomData()[misjudged] != true, nil
+		return conn.PgConn().CustomData()[wrongMode] != true, nil
 	}
 }

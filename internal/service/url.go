@@ -56,7 +56,7 @@ func parseURL(url string) (*pgxpool.Config, error) {
 		if problem := queryProblem(rest); isURL && problem != "" {
 			return invalid(problem)
 		}
-		return invalid("is invalid (" + parseProblem(err) + ")")
+		return invalid("is invalid (" + parseProblem(url, err) + ")")
 	}
 	if problem := partsProblem(&cfg.ConnConfig.Config); problem != "" {
 		return invalid(problem)
@@ -112,19 +112,21 @@ func queryProblem(afterScheme string) string {
 }
 
 // parseProblem keeps those parts of pgx's error that cannot quote a password.
-func parseProblem(err error) string {
+func parseProblem(url string, err error) string {
 	var parseErr *pgconn.ParseConfigError
 	if !errors.As(err, &parseErr) {
 		return "a setting has a bad value"
 	}
+	// The cause of a syntax error quotes the input, while other causes are about one
+	// named setting. Both have the same type, so parse again with no setting allowed:
+	// sound syntax then fails at its first setting, with an error that has no cause.
+	_, strictErr := pgconn.ParseConfigWithOptions(url, pgconn.ParseConfigOptions{ConnStringAllowedKeys: []string{}})
+	if errors.Unwrap(strictErr) != nil {
+		return "it cannot be read as a URL or as keyword=value pairs"
+	}
 	bare := *parseErr
 	bare.ConnString = ""
-	problem := strings.TrimPrefix(bare.Error(), "cannot parse ``: ")
-	// The cause of a syntax error quotes the input. Other causes are about one named setting.
-	if syntax, _, _ := strings.Cut(problem, " ("); strings.HasPrefix(syntax, "failed to parse as") {
-		return syntax
-	}
-	return problem
+	return strings.TrimPrefix(bare.Error(), "cannot parse ``: ")
 }
 
 // partsProblem looks for text that was parsed, but as the wrong part.

@@ -98,3 +98,18 @@ func TestAnOutageIsNoMistake(t *testing.T) {
 	require.Error(t, err)
 	require.False(t, schema.Misconfigured(service.Diagnose(t.Context(), err)))
 }
+
+func TestABadSettingIsNamedButBadSyntaxIsNotQuoted(t *testing.T) {
+	t.Parallel()
+	for url, want := range map[string]string{
+		"postgres://app:hunter2@localhost/shop?sslmode=always":     "sslmode is invalid",
+		"host=localhost password=hunter2 connect_timeout=soon":     "connect_timeout",
+		"postgres://app:hunter2@localhost/shop?pool_max_conns=all": "pool_max_conns",
+		"postgres://app:hunter2%zz@localhost/shop":                 "cannot be read as a URL",
+		"host=localhost password=my hunter2":                       "cannot be read as a URL",
+	} {
+		_, err := service.DatabaseConfig(url, "test")
+		require.ErrorContains(t, err, want)
+		require.NotContains(t, err.Error(), "hunter2")
+	}
+}
