@@ -63,7 +63,7 @@ func (a access) refuse(r *http.Request) (status int, why string) {
 			"Set one: ADMIN_TOKEN for the relay, Config.Token in Go."
 	case a.digest != nil && subtle.ConstantTimeCompare(a.digest, digest(tokenOf(r))) != 1:
 		return http.StatusUnauthorized, "Give the token: as the password, with your own name as the user, or as a bearer token."
-	case !a.knows(hostName(r.Host)):
+	case !a.allowsHost(hostName(r.Host)):
 		return http.StatusForbidden, "The dashboard does not answer to this host name. Use localhost, or set a token and " +
 			"list the name: ADMIN_HOSTS for the relay, Config.Hosts in Go."
 	case a.origins.Check(r) != nil:
@@ -72,8 +72,9 @@ func (a access) refuse(r *http.Request) (status int, why string) {
 	return 0, ""
 }
 
-// knows stops DNS rebinding, where another site points its own name at this server.
-func (a access) knows(host string) bool {
+// allowsHost checks the Host header. That stops DNS rebinding, where another site
+// points its own name at this server so that its scripts may read the page.
+func (a access) allowsHost(host string) bool {
 	if ip, err := netip.ParseAddr(host); err == nil {
 		return a.digest != nil || ip.IsLoopback()
 	}
@@ -81,7 +82,7 @@ func (a access) knows(host string) bool {
 }
 
 // direct reports whether both ends of the connection are loopback, and no proxy
-// says that it speaks for somebody else.
+// has added a header that names another client.
 func direct(r *http.Request) bool {
 	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-Ip", "Via"} {
 		if r.Header.Get(name) != "" {

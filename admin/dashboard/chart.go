@@ -77,7 +77,8 @@ func (c *chart) draw(history []sample) {
 	}
 }
 
-// runs splits a history wherever the value is unknown or nobody was looking.
+// runs splits a history into the stretches that are drawn as one line. One ends where
+// the value is unknown, or where no reading was taken because no browser was open.
 func runs(history []sample, value func(sample) float64) (all [][]sample) {
 	for i, s := range history {
 		if !known(value(s)) {

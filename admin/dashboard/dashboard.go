@@ -81,11 +81,11 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 		log: cmp.Or(cfg.Logger, slog.Default()), slots: make(chan struct{}, lookups), mux: http.NewServeMux(),
 	}
 	d.mux.HandleFunc("GET /{$}", d.overview)
-	d.mux.HandleFunc("GET /search", d.inTurn(d.search))
-	d.mux.HandleFunc("GET /message", d.inTurn(d.message))
-	d.mux.HandleFunc("POST /retry", d.inTurn(d.retry))
-	d.mux.HandleFunc("POST /retry-all", d.inTurn(d.retryAll))
-	d.mux.HandleFunc("POST /discard", d.inTurn(d.discard))
+	d.mux.HandleFunc("GET /search", d.limited(d.search))
+	d.mux.HandleFunc("GET /message", d.limited(d.message))
+	d.mux.HandleFunc("POST /retry", d.limited(d.retry))
+	d.mux.HandleFunc("POST /retry-all", d.limited(d.retryAll))
+	d.mux.HandleFunc("POST /discard", d.limited(d.discard))
 	d.mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) {
 		http.ServeFileFS(w, r, files, "assets/"+r.PathValue("name"))
 	})
@@ -121,9 +121,9 @@ type answer struct {
 	next string
 }
 
-// inTurn runs a handler that queries the databases, a few at a time. A turn
-// covers neither reading the request nor writing the page, so a slow client holds none.
-func (d *dashboard) inTurn(handle func(context.Context, *http.Request) (answer, error)) http.HandlerFunc {
+// limited lets only a few handlers query the databases at a time. The request is read
+// before the wait and the page written after it, so a slow client keeps nobody waiting.
+func (d *dashboard) limited(handle func(context.Context, *http.Request) (answer, error)) http.HandlerFunc {
 	run := func(r *http.Request) (answer, error) {
 		if err := r.ParseForm(); err != nil {
 			return answer{}, problem{http.StatusBadRequest, "The request is malformed or too long. Go back and try again."}

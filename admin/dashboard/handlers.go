@@ -24,7 +24,8 @@ func (d *dashboard) overview(w http.ResponseWriter, r *http.Request) {
 		d.pages.fail(w, err)
 		return
 	}
-	// A link can choose only a number, so it cannot put words on the page.
+	// The notice is made from a number in the URL, never from text there, so that
+	// a forged link cannot put its own words on the page.
 	var done string
 	if n, err := strconv.ParseUint(r.FormValue("retried"), 10, 63); err == nil {
 		done = fmt.Sprintf("Marked %d for retry. The active relay or a running consumer takes it from here.", n)

@@ -152,7 +152,8 @@ func (m *monitor) readDatabases(ctx context.Context, r *reading) {
 	}
 	r.Status = &status
 
-	// A silent broker uses up the first timeout, and must not hide what is parked.
+	// This has a timeout of its own. A broker that does not answer may have used up
+	// the one for the status, and what is parked must show all the same.
 	ctx, cancel = context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	sides := []aside{{Parked: status.Parked}}
