@@ -1,11 +1,15 @@
 package main
 
 import (
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/outbox"
 )
 
 func TestLoudStatusShowsAnomaliesUntilAnOperatorClearsThem(t *testing.T) {
@@ -42,4 +46,48 @@ func TestLoudStatusShowsAnomaliesUntilAnOperatorClearsThem(t *testing.T) {
 	s.expect(exitNo, "anomalies", "clear", "--all")
 	require.NotContains(t, s.expect(0, "status").stdout, "ANOMALY")
 	require.Equal(t, "[]\n", s.expect(0, "anomalies", "list", "--json").stdout)
+}
+
+func TestLoudAnOperatorAppliesOneParkedMismatchAndDiscardsAnother(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	stock := s.consumeWith(s.pool, nil, inbox.Config{ParkMismatches: true})
+	s.start("relay")
+	update := func(bizID, payload string) outbox.Event {
+		return outbox.Event{Key: "k", BizID: bizID, Payload: []byte(payload)}
+	}
+	ids := s.enqueue(update("order-1", "first"), update("order-1", "second"), update("order-1", "third"), update("order-2", "next"))
+	list := func() []admin.Message { return decoded[[]admin.Message](s, 0, "parked", "list", "--consumer", "stock") }
+	var aside []admin.Message
+	testenv.Eventually(t, "all but the first payload to be aside", func() bool {
+		aside = list()
+		return len(aside) == 3
+	})
+	for i, state := range []string{"parked", "parked", "held"} {
+		require.Equal(t, []any{state, ids[i+1], state == "parked"}, []any{aside[i].State, aside[i].ID, aside[i].Unprovable})
+	}
+	onOne := func(code, i int, args ...string) result {
+		t.Helper()
+		return s.expect(code, append([]string{"parked", "--consumer", "stock", "--seq", strconv.FormatInt(aside[i].Seq, 10)}, args...)...)
+	}
+	require.Contains(t, onOne(0, 1, "show").stdout, "third")
+
+	onOne(exitNo, 0, "retry")
+	onOne(0, 0, "retry", "--force")
+	stock.await(t, 2)
+	testenv.Eventually(t, "the retried one to leave the list", func() bool { return len(list()) == 2 })
+	onOne(0, 1, "discard", "--by", "on-call", "--reason", "it repeats the second")
+	testenv.Eventually(t, "the held one to go ahead", func() bool { return len(list()) == 0 })
+	stock.stop()
+	require.Equal(t, []string{"first", "second", "next"}, stock.payloads)
+	require.Equal(t, admin.ReconcileReport{Checked: 4, Applied: 3, Discarded: 1}, decoded[admin.ReconcileReport](s, 0, "reconcile", "--consumer", "stock"))
+
+	var reported []string
+	for _, one := range decoded[[]admin.Anomaly](s, 0, "anomalies", "list", "mismatch") {
+		require.Contains(t, one.Detail, "so it was parked")
+		reported = append(reported, one.ID)
+	}
+	require.ElementsMatch(t, ids[1:3], reported)
+	require.Equal(t, "cleared: 2\n", s.expect(0, "anomalies", "clear", "mismatch", "--consumer", "stock").stdout)
+	require.Empty(t, s.status().Anomalies)
 }

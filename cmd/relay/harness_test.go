@@ -173,25 +173,32 @@ func background(t *testing.T, fn func(context.Context) error) (stop func()) {
 
 // consumer is an inbox named stock that records the biz IDs it applies.
 type consumer struct {
-	stop    func()
-	mu      sync.Mutex
-	refused map[string]string // biz ID to error text
-	applied []string
+	stop     func()
+	mu       sync.Mutex
+	refused  map[string]string // biz ID to error text
+	applied  []string
+	payloads []string
 }
 
 func (s *site) consume(pool *pgxpool.Pool, refused map[string]string) *consumer {
 	s.t.Helper()
+	return s.consumeWith(pool, refused, inbox.Config{})
+}
+
+func (s *site) consumeWith(pool *pgxpool.Pool, refused map[string]string, cfg inbox.Config) *consumer {
+	s.t.Helper()
 	logger, _ := testenv.Logger(s.t)
-	in, err := inbox.New(pool, inbox.Config{Consumer: "stock", Schema: s.schema, Logger: logger})
+	cfg.Consumer, cfg.Schema, cfg.Logger = "stock", s.schema, logger
+	in, err := inbox.New(pool, cfg)
 	require.NoError(s.t, err)
 	c := &consumer{refused: refused}
-	inbox.Handle(in, "order.placed", inbox.Raw, func(_ context.Context, _ pgx.Tx, m inbox.Message, _ []byte) error {
+	inbox.Handle(in, "order.placed", inbox.Raw, func(_ context.Context, _ pgx.Tx, m inbox.Message, payload []byte) error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if why, ok := c.refused[m.BizID]; ok {
 			return inbox.Permanent(errors.New(why))
 		}
-		c.applied = append(c.applied, m.BizID)
+		c.applied, c.payloads = append(c.applied, m.BizID), append(c.payloads, string(payload))
 		return nil
 	})
 	source, err := kafka.NewSource(kafka.Config{Brokers: s.brokers, Logger: logger}, kafka.SourceConfig{Topics: []string{s.topic}, Group: s.schema})
