@@ -16,8 +16,8 @@ import (
 // anomalies is what the subcommands of `relay anomalies` share.
 type anomalies struct {
 	*app
-	around surroundings
-	chosen admin.AnomalySelector
+	connections connectionFlags
+	chosen      admin.AnomalySelector
 }
 
 func (a *app) anomaliesCommand() *cobra.Command {
@@ -40,13 +40,13 @@ stays in ` + "`relay status`" + ` and in the metrics until you clear it. KIND is
 	flags.Var((*filter)(&n.chosen.Consumer), "consumer", "only this consumer's")
 	flags.Var((*filter)(&n.chosen.Topic), "topic", "only this topic's")
 	flags.Var((*filter)(&n.chosen.BizID), "biz-id", "only the mismatches of this biz ID")
-	n.around.bindConsumers(flags)
+	n.connections.bindConsumers(flags)
 	cmd.AddCommand(n.listCommand(), n.clearCommand())
 	return cmd
 }
 
-// with completes a subcommand, which takes a kind as its argument.
-func (n *anomalies) with(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
+// subcommand has cmd open an Admin and call do. It takes a kind as its argument.
+func (n *anomalies) subcommand(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
 	cmd.Use += " [skipped|mismatch|rewind]"
 	cmd.Args = cobra.MaximumNArgs(1)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -55,7 +55,7 @@ func (n *anomalies) with(cmd *cobra.Command, do func(context.Context, *admin.Adm
 				return mistake("the kind is empty: give skipped, mismatch or rewind, or leave it out")
 			}
 		}
-		operations, err := n.openAdmin(cmd.Context(), &n.around)
+		operations, err := n.openAdmin(cmd.Context(), &n.connections)
 		if err != nil {
 			return err
 		}
@@ -66,7 +66,7 @@ func (n *anomalies) with(cmd *cobra.Command, do func(context.Context, *admin.Adm
 
 func (n *anomalies) listCommand() *cobra.Command {
 	var limit int
-	cmd := n.with(&cobra.Command{
+	cmd := n.subcommand(&cobra.Command{
 		Use:   "list",
 		Short: "List the anomalies that are not yet cleared, oldest first",
 		Example: `  relay anomalies list
@@ -96,7 +96,7 @@ func (n *anomalies) listCommand() *cobra.Command {
 }
 
 func (n *anomalies) clearCommand() *cobra.Command {
-	cmd := n.with(&cobra.Command{
+	cmd := n.subcommand(&cobra.Command{
 		Use:   "clear",
 		Short: "Say that anomalies are dealt with, which ends their alerts",
 		Long: `Say that anomalies are dealt with, which ends their alerts. This mends nothing:

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/kafkaflags"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
@@ -36,7 +37,7 @@ func (a *app) bindCommon(flags *pflag.FlagSet) {
 	flags.StringVar(&a.passwordFile, "database-password-file", "", "a file with that database's password, read for each new connection")
 	flags.StringVar(&a.schema, "schema", schema.Default, "the schema of pgonce's tables")
 	flags.BoolVar(&a.json, "json", false, "write JSON")
-	variables(flags, "database-url", "DATABASE_URL", "database-password-file", "DATABASE_PASSWORD_FILE", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
+	flagenv.Bind(flags, "database-url", "DATABASE_URL", "database-password-file", "DATABASE_PASSWORD_FILE", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
 }
 
 // openDatabase returns a new pool on the outbox's database.
@@ -70,8 +71,8 @@ func (a *app) open(ctx context.Context, url string) (*pgxpool.Pool, error) {
 
 func (a *app) close() { service.CloseDatabase(a.pools...) }
 
-// surroundings are the flags that tell a command about consumers and Kafka.
-type surroundings struct {
+// connectionFlags are the flags that tell a command about consumers and Kafka.
+type connectionFlags struct {
 	consumerURLs   []string
 	consumerSchema string
 	groups         []string
@@ -79,23 +80,23 @@ type surroundings struct {
 	log            *slog.Logger
 }
 
-func (s *surroundings) bindConsumers(flags *pflag.FlagSet) {
+func (s *connectionFlags) bindConsumers(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&s.consumerURLs, "consumer-database-url", nil, "a consumer's database, if not the outbox's; may be repeated")
 	flags.StringVar(&s.consumerSchema, "consumer-schema", "", "the schema in the consumers' databases, if it differs")
-	variables(flags, "consumer-database-url", "CONSUMER_DATABASE_URLS", "consumer-schema", "PGONCE_CONSUMER_SCHEMA")
+	flagenv.Bind(flags, "consumer-database-url", "CONSUMER_DATABASE_URLS", "consumer-schema", "PGONCE_CONSUMER_SCHEMA")
 }
 
-func (s *surroundings) bindKafka(flags *pflag.FlagSet) {
+func (s *connectionFlags) bindKafka(flags *pflag.FlagSet) {
 	s.kafka = kafkaflags.Bind(flags)
 }
 
-func (s *surroundings) bindGroups(flags *pflag.FlagSet) {
+func (s *connectionFlags) bindGroups(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&s.groups, "group", nil, "`CONSUMER=GROUP` for a consumer whose Kafka group has another name")
-	variables(flags, "group", "PGONCE_GROUPS")
+	flagenv.Bind(flags, "group", "PGONCE_GROUPS")
 }
 
 // openAdmin returns an Admin with pools of its own.
-func (a *app) openAdmin(ctx context.Context, s *surroundings) (*admin.Admin, error) {
+func (a *app) openAdmin(ctx context.Context, s *connectionFlags) (*admin.Admin, error) {
 	pool, name, err := a.openDatabase(ctx)
 	if err != nil {
 		return nil, err
@@ -132,7 +133,7 @@ func (a *app) openAdmin(ctx context.Context, s *surroundings) (*admin.Admin, err
 		cfg.Groups[consumer] = group
 	}
 	if s.kafka != nil && s.kafka.Given() {
-		kafkaConfig, err := s.kafka.Config()
+		kafkaConfig, err := s.kafka.Config(a.getenv)
 		if err != nil {
 			return nil, mistake("%w", err)
 		}

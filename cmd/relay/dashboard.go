@@ -14,6 +14,7 @@ import (
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/admin/dashboard"
+	"github.com/pgonce/pgonce/internal/flagenv"
 )
 
 const dashboardOff = "the dashboard is off, because ADMIN_ADDR is not a loopback address and there is no token: " +
@@ -26,7 +27,7 @@ func (o *dashboardOptions) bind(flags *pflag.FlagSet) {
 	flags.StringVar(&o.tokenFile, "admin-token-file", "", "a file with the dashboard's token; or put the token in $ADMIN_TOKEN")
 	flags.StringVar(&o.hosts, "admin-hosts", "", "the dashboard's host names besides localhost, separated by commas")
 	flags.StringVar(&o.metricsURLs, "consumer-metrics-urls", "", "the consumers' /metrics, for the dashboard's duplicates, separated by commas")
-	variables(flags, "admin-token-file", "ADMIN_TOKEN_FILE", "admin-hosts", "ADMIN_HOSTS", "consumer-metrics-urls", "CONSUMER_METRICS_URLS")
+	flagenv.Bind(flags, "admin-token-file", "ADMIN_TOKEN_FILE", "admin-hosts", "ADMIN_HOSTS", "consumer-metrics-urls", "CONSUMER_METRICS_URLS")
 }
 
 // handler returns what to serve at / on addr. token is the value of ADMIN_TOKEN.
@@ -40,7 +41,8 @@ func (o *dashboardOptions) handler(operations *admin.Admin, addr net.Addr, token
 		return nil, mistake("%s", strings.NewReplacer("dashboard: ", "", "Config.Token", "ADMIN_TOKEN (or ADMIN_TOKEN_FILE)",
 			"Config.Hosts", "ADMIN_HOSTS", "Config.ConsumerMetrics", "CONSUMER_METRICS_URLS").Replace(err.Error()))
 	}
-	// On such an address even a loopback client may be a sidecar that speaks for strangers.
+	// The address is open to other machines. Even a request from loopback may then
+	// come from outside, through a sidecar proxy, so the token is required.
 	if tcp, ok := addr.(*net.TCPAddr); token == "" && (!ok || !tcp.IP.IsLoopback()) {
 		log.Info(dashboardOff)
 		return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { http.Error(w, dashboardOff, http.StatusForbidden) }), nil

@@ -8,7 +8,7 @@ import (
 )
 
 func (a *app) doctorCommand() *cobra.Command {
-	var around surroundings
+	var connections connectionFlags
 	var settings admin.DoctorOptions
 	var strict bool
 	inboxRetention := duration{Duration: 90 * day, mayBeForever: true}
@@ -21,7 +21,7 @@ relay's own settings. It exits 3 on an error, or with --strict on a warning.`,
 		Example: "  relay doctor --topic orders --inbox-retention 30d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			operations, err := a.openAdmin(cmd.Context(), &around)
+			operations, err := a.openAdmin(cmd.Context(), &connections)
 			if err != nil {
 				return err
 			}
@@ -53,7 +53,7 @@ relay's own settings. It exits 3 on an error, or with --strict on a warning.`,
 	flags.Var(&inboxRetention, "inbox-retention", "how long claims stay, or forever, for topics with no consumer in the databases given")
 	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
 	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
-	around.bindConsumers(flags)
-	around.bindKafka(flags)
+	connections.bindConsumers(flags)
+	connections.bindKafka(flags)
 	return cmd
 }

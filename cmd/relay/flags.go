@@ -11,49 +11,10 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/operatordb"
 )
 
-const (
-	variableKey = "variable"
-	day         = 24 * time.Hour
-)
-
-// variables takes pairs of a flag and the variable that stands in for it. A
-// variable is read after parsing, so that help never shows its value.
-func variables(flags *pflag.FlagSet, pairs ...string) {
-	for ; len(pairs) >= 2; pairs = pairs[2:] {
-		flag := flags.Lookup(pairs[0])
-		flag.Annotations = map[string][]string{variableKey: {pairs[1]}}
-		flag.Usage += " ($" + pairs[1] + ")"
-	}
-}
-
-func (a *app) readVariables(flags *pflag.FlagSet) (err error) {
-	flags.VisitAll(func(flag *pflag.Flag) {
-		if flag.Changed || len(flag.Annotations[variableKey]) == 0 {
-			return
-		}
-		name := flag.Annotations[variableKey][0]
-		value := strings.TrimSpace(a.getenv(name))
-		if value == "" {
-			return
-		}
-		values := []string{value}
-		if flag.Value.Type() == "stringArray" { // A URL may hold commas, but no space.
-			values = strings.Fields(strings.ReplaceAll(value, ",postgres", " postgres"))
-		}
-		for _, value := range values {
-			setErr := flag.Value.Set(strings.TrimSuffix(value, ","))
-			if setErr != nil && flag.Value.Type() == "bool" {
-				setErr = errors.New("give true or false")
-			}
-			if setErr != nil {
-				err = mistake("%s is invalid: %w", name, setErr)
-			}
-		}
-	})
-	return err
-}
+const day = 24 * time.Hour
 
 // duration is a flag that also takes days, and "forever" as a negative value.
 type duration struct {
@@ -140,16 +101,13 @@ func (r *timeRange) resolve(ctx context.Context, a *app) (since, until time.Time
 			continue
 		}
 		if now.IsZero() {
-			pool, _, err := a.openDatabase(ctx)
+			pool, name, err := a.openDatabase(ctx)
 			if err != nil {
 				return since, until, err
 			}
-			// As a number, the time does not depend on the session's DateStyle.
-			var microseconds int64
-			if err := pool.QueryRow(ctx, `SELECT (extract(epoch FROM now()) * 1e6)::bigint`).Scan(&microseconds); err != nil {
+			if now, err = operatordb.New(pool, name).Now(ctx); err != nil {
 				return since, until, fmt.Errorf("read the database's clock: %w", err)
 			}
-			now = time.UnixMicro(microseconds)
 		}
 		times[i] = now.Add(-m.ago).UTC()
 	}

@@ -1,5 +1,13 @@
 // Relay publishes the events of a PostgreSQL outbox to Kafka, and holds the
 // operator's commands. See `relay --help`.
+//
+// # Adding a command
+//
+// A command only reads its flags, calls one method of package admin and prints the
+// result, so write that method first: admin's documentation says where its parts
+// go. Then copy trace.go, a short example, to a file named after the command, and
+// add it to rootCommand. Give a flag its variable with flagenv.Bind, print with
+// app.print so that --json works, and list the flags in docs/configuration.md.
 package main
 
 import (
@@ -17,6 +25,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
 )
@@ -81,7 +90,10 @@ func (a *app) rootCommand() *cobra.Command {
 		SilenceErrors: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			a.parsed = true
-			return a.readVariables(cmd.Flags())
+			if err := flagenv.Read(cmd.Flags(), a.getenv); err != nil {
+				return mistake("%w", err)
+			}
+			return nil
 		},
 	}
 	root.SetOut(a.stdout)

@@ -52,7 +52,7 @@ func (a *app) migrate(ctx context.Context, wait time.Duration, shards int) error
 	}
 	waiting, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	// If the server stays away, Apply says why.
+	// The wait's error is dropped: if the server is still down, Apply fails with the cause.
 	_ = service.Await(waiting, slog.New(slog.DiscardHandler), "PostgreSQL", pool.Ping)
 	if err := migrations.Apply(ctx, pool, migrations.Config{Schema: string(name), InboxShards: shards}); err != nil {
 		return err

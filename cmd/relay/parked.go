@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/safe"
 )
 
@@ -26,8 +27,8 @@ const (
 // parked is what the subcommands of `relay parked` share.
 type parked struct {
 	*app
-	around surroundings
-	chosen admin.Selector
+	connections connectionFlags
+	chosen      admin.Selector
 }
 
 func (a *app) parkedCommand() *cobra.Command {
@@ -45,13 +46,13 @@ func (a *app) parkedCommand() *cobra.Command {
 	cmd.PersistentFlags().Var((*filter)(&p.chosen.Consumer), "consumer", "work on this consumer's inbox instead of the outbox")
 	bindSelector(cmd.PersistentFlags(), &p.chosen)
 	cmd.PersistentFlags().Int64Var(&p.chosen.Seq, "seq", 0, "only the inbox's message with this number, for those that share an ID")
-	p.around.bindConsumers(cmd.PersistentFlags())
+	p.connections.bindConsumers(cmd.PersistentFlags())
 	cmd.AddCommand(p.listCommand(), p.showCommand(), p.retryCommand(), p.discardCommand(), p.parkCommand())
 	return cmd
 }
 
-// with completes a subcommand, which takes an ID as an argument too.
-func (p *parked) with(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
+// subcommand has cmd open an Admin and call do. It takes an ID as an argument too.
+func (p *parked) subcommand(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
 	cmd.Use += " [ID]"
 	cmd.Args = cobra.MaximumNArgs(1)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -64,7 +65,7 @@ func (p *parked) with(cmd *cobra.Command, do func(context.Context, *admin.Admin)
 		if cmd.Flags().Changed("seq") && p.chosen.Seq == 0 {
 			return mistake("--seq is 0: give a number from `relay parked list`, or leave the flag out")
 		}
-		operations, err := p.openAdmin(cmd.Context(), &p.around)
+		operations, err := p.openAdmin(cmd.Context(), &p.connections)
 		if err != nil {
 			return err
 		}
@@ -75,7 +76,7 @@ func (p *parked) with(cmd *cobra.Command, do func(context.Context, *admin.Admin)
 
 func (p *parked) listCommand() *cobra.Command {
 	var limit int
-	cmd := p.with(&cobra.Command{
+	cmd := p.subcommand(&cobra.Command{
 		Use:   "list",
 		Short: "List parked messages, then those that are held or being retried",
 		Example: `  relay parked list
@@ -128,7 +129,7 @@ func shareAnIdentity(messages []admin.Message) bool {
 }
 
 func (p *parked) showCommand() *cobra.Command {
-	return p.with(&cobra.Command{
+	return p.subcommand(&cobra.Command{
 		Use:   "show",
 		Short: "Show the first message that matches, with its headers and payload",
 		Example: `  relay parked show --biz-id order-17
@@ -178,7 +179,7 @@ func (p page) message(m admin.Message) {
 
 func (p *parked) retryCommand() *cobra.Command {
 	var force bool
-	cmd := p.with(&cobra.Command{
+	cmd := p.subcommand(&cobra.Command{
 		Use:   "retry",
 		Short: "Give parked messages a fresh start, in their keys' order",
 		Long: `Give parked messages a fresh start. This only marks them: the active relay or a
@@ -204,7 +205,7 @@ running consumer takes each, and then the ones held behind it.`,
 
 func (p *parked) discardCommand() *cobra.Command {
 	var d admin.DiscardOptions
-	cmd := p.with(&cobra.Command{
+	cmd := p.subcommand(&cobra.Command{
 		Use:   "discard",
 		Short: "Give parked messages up for good, and record who and why",
 		Long: `Give parked messages up for good. Who, when and why are recorded, and shown by
@@ -230,7 +231,7 @@ messages held behind a discarded one then go ahead.`,
 	cmd.Flags().StringVar(&d.Reason, "reason", "", "why; required")
 	cmd.Flags().StringVar(&d.By, "by", "", "who decides; your user and host if unset")
 	cmd.Flags().BoolVar(&d.Waiting, "waiting", false, "also discard matching messages that are held or being retried; implied by an ID or --seq")
-	variables(cmd.Flags(), "by", "PGONCE_OPERATOR")
+	flagenv.Bind(cmd.Flags(), "by", "PGONCE_OPERATOR")
 	return cmd
 }
 
@@ -245,7 +246,7 @@ func operator() string {
 
 func (p *parked) parkCommand() *cobra.Command {
 	var reason string
-	cmd := p.with(&cobra.Command{
+	cmd := p.subcommand(&cobra.Command{
 		Use:   "park",
 		Short: "Stop a message until it is retried or discarded",
 		Long: `Stop a message until it is retried or discarded. Later ones of its key are held.

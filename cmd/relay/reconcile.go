@@ -14,7 +14,7 @@ import (
 const reconcileWarning = `this sets aside the promise "Ordered": the repaired events arrive after newer events of their keys`
 
 type reconcileOptions struct {
-	surroundings
+	connectionFlags
 	timeRange
 	consumer string
 	grace    duration
@@ -60,7 +60,7 @@ func (a *app) reconcile(ctx context.Context, o *reconcileOptions) error {
 	if o.consumer == "" {
 		return mistake("say whose inbox to compare with --consumer; `relay status` lists the consumers")
 	}
-	operations, err := a.openAdmin(ctx, &o.surroundings)
+	operations, err := a.openAdmin(ctx, &o.connectionFlags)
 	if err != nil {
 		return err
 	}

@@ -32,7 +32,7 @@ applied. An event must match every flag that is given.`,
 }
 
 func (a *app) replay(ctx context.Context, request admin.ReplayOptions, within *timeRange) error {
-	operations, err := a.openAdmin(ctx, &surroundings{})
+	operations, err := a.openAdmin(ctx, &connectionFlags{})
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/service"
 	"github.com/pgonce/pgonce/kafka"
@@ -19,7 +20,7 @@ import (
 )
 
 type runOptions struct {
-	surroundings
+	connectionFlags
 	adminAddr, name     string
 	logLevel, logFormat string
 	lease, retention    duration
@@ -56,7 +57,7 @@ On any address but loopback the dashboard needs a token.`,
 	flags.BoolVar(&o.archive, "archive", false, "move expired events to outbox_archive instead of deleting them")
 	flags.StringVar(&o.logLevel, "log-level", "info", "debug, info, warn or error")
 	flags.StringVar(&o.logFormat, "log-format", "json", "json or text")
-	variables(flags, "admin-addr", "ADMIN_ADDR", "name", "PGONCE_RELAY_NAME", "lease", "PGONCE_LEASE", "retention", "PGONCE_RETENTION",
+	flagenv.Bind(flags, "admin-addr", "ADMIN_ADDR", "name", "PGONCE_RELAY_NAME", "lease", "PGONCE_LEASE", "retention", "PGONCE_RETENTION",
 		"archive", "PGONCE_ARCHIVE", "log-level", "LOG_LEVEL", "log-format", "LOG_FORMAT")
 	o.dashboard.bind(flags)
 	o.bindConsumers(flags)
@@ -78,7 +79,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 	if err != nil {
 		return err
 	}
-	kafkaConfig, err := o.kafka.Config()
+	kafkaConfig, err := o.kafka.Config(a.getenv)
 	if err != nil {
 		return mistake("%w", err)
 	}
@@ -103,7 +104,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		return mistake("%s", strings.Replace(err.Error(), "relay: Config.Lease", "PGONCE_LEASE (--lease)", 1))
 	}
 	// The gauges and the dashboard have their own pool, so a slow reading never delays the lease.
-	operations, err := a.openAdmin(ctx, &o.surroundings)
+	operations, err := a.openAdmin(ctx, &o.connectionFlags)
 	if err != nil {
 		return err
 	}

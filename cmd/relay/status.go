@@ -12,7 +12,7 @@ import (
 )
 
 func (a *app) statusCommand() *cobra.Command {
-	var around surroundings
+	var connections connectionFlags
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the backlog, the active relay, and what is stuck",
@@ -24,7 +24,7 @@ consumer's database cannot be read, the rest is shown and the exit code is not 0
   relay status --json --consumer-database-url postgres://app@localhost/stock`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			operations, err := a.openAdmin(cmd.Context(), &around)
+			operations, err := a.openAdmin(cmd.Context(), &connections)
 			if err != nil {
 				return err
 			}
@@ -35,9 +35,9 @@ consumer's database cannot be read, the rest is shown and the exit code is not 0
 			return cmp.Or(a.print(status, func(p page) { p.status(status) }), err)
 		},
 	}
-	around.bindConsumers(cmd.Flags())
-	around.bindGroups(cmd.Flags())
-	around.bindKafka(cmd.Flags())
+	connections.bindConsumers(cmd.Flags())
+	connections.bindGroups(cmd.Flags())
+	connections.bindKafka(cmd.Flags())
 	return cmd
 }
 

@@ -11,7 +11,7 @@ import (
 )
 
 func (a *app) traceCommand() *cobra.Command {
-	var around surroundings
+	var connections connectionFlags
 	cmd := &cobra.Command{
 		Use:   "trace BIZ_ID",
 		Short: "Show what happened to one business operation",
@@ -22,7 +22,7 @@ database cannot be read, the rest is shown and the exit code is not 0.`,
 		Example: "  relay trace order-17 --consumer-database-url postgres://app@localhost/stock",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			operations, err := a.openAdmin(cmd.Context(), &around)
+			operations, err := a.openAdmin(cmd.Context(), &connections)
 			if err != nil {
 				return err
 			}
@@ -48,6 +48,6 @@ database cannot be read, the rest is shown and the exit code is not 0.`,
 			return err
 		},
 	}
-	around.bindConsumers(cmd.Flags())
+	connections.bindConsumers(cmd.Flags())
 	return cmd
 }

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/kafka"
 )
 
@@ -22,9 +22,10 @@ type setting struct {
 	variable, field, usage string
 }
 
-func (s setting) flag() string { return strings.ToLower(strings.ReplaceAll(s.variable, "_", "-")) }
+func flagOf(variable string) string { return strings.ToLower(strings.ReplaceAll(variable, "_", "-")) }
 
-// settings lists a field before any whose name is a prefix of its own.
+// reword takes the first field whose name matches, so SASL.PasswordFile must come
+// before SASL.Password, and SASL.TokenFile before SASL.Token.
 func settings() []setting {
 	return []setting{
 		{"KAFKA_BROKERS", "Brokers", "Kafka's addresses, as host:port separated by commas"},
@@ -48,60 +49,51 @@ func settings() []setting {
 }
 
 // Flags are the Kafka flags of one command.
-type Flags struct {
-	flags map[string]*pflag.Flag
-}
+type Flags struct{ set *pflag.FlagSet }
 
-// Bind adds --kafka-brokers and the other flags to set. Their defaults are
-// empty, so help never shows what the environment holds.
+// Bind adds --kafka-brokers and the other flags to set, each with its variable.
+// Parse set and call flagenv.Read on it before using the result.
 func Bind(set *pflag.FlagSet) *Flags {
-	f := &Flags{flags: map[string]*pflag.Flag{}}
 	for _, s := range settings() {
 		if s.usage != "" {
-			set.String(s.flag(), "", fmt.Sprintf("%s ($%s)", s.usage, s.variable))
-			f.flags[s.variable] = set.Lookup(s.flag())
+			set.String(flagOf(s.variable), "", s.usage)
+			flagenv.Bind(set, flagOf(s.variable), s.variable)
 		}
 	}
-	f.flags["KAFKA_TLS"].NoOptDefVal = "true"
-	return f
+	set.Lookup("kafka-tls").NoOptDefVal = "true"
+	return &Flags{set}
+}
+
+func (f *Flags) get(variable string) string {
+	return strings.TrimSpace(f.set.Lookup(flagOf(variable)).Value.String())
 }
 
 // Given reports whether any broker is named, for commands that can do without Kafka.
-func (f *Flags) Given() bool { return strings.TrimSpace(f.value("KAFKA_BROKERS", os.Getenv)) != "" }
+func (f *Flags) Given() bool { return f.get("KAFKA_BROKERS") != "" }
 
-// Config returns a checked configuration, once the flags are parsed. A flag
-// overrules its variable. Brokers are host:port, and the Logger is left unset.
-func (f *Flags) Config() (kafka.Config, error) { return f.config(os.Getenv) }
-
-func (f *Flags) value(variable string, getenv func(string) string) string {
-	if flag := f.flags[variable]; flag != nil && flag.Changed {
-		return flag.Value.String()
-	}
-	return getenv(variable)
-}
-
-func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
-	get := func(variable string) string { return strings.TrimSpace(f.value(variable, getenv)) }
+// Config returns a checked configuration. getenv gives the secrets, which have no
+// flags. Brokers are host:port, and the Logger is left unset.
+func (f *Flags) Config(getenv func(string) string) (kafka.Config, error) {
 	config := kafka.Config{
-		ClientID:    get("KAFKA_CLIENT_ID"),
-		Partitioner: get("KAFKA_PARTITIONER"),
-		Compression: get("KAFKA_COMPRESSION"),
+		ClientID:    f.get("KAFKA_CLIENT_ID"),
+		Partitioner: f.get("KAFKA_PARTITIONER"),
+		Compression: f.get("KAFKA_COMPRESSION"),
 		TLS: kafka.TLS{
-			CAFile:     get("KAFKA_TLS_CA_FILE"),
-			CertFile:   get("KAFKA_TLS_CERT_FILE"),
-			KeyFile:    get("KAFKA_TLS_KEY_FILE"),
-			ServerName: get("KAFKA_TLS_SERVER_NAME"),
+			CAFile:     f.get("KAFKA_TLS_CA_FILE"),
+			CertFile:   f.get("KAFKA_TLS_CERT_FILE"),
+			KeyFile:    f.get("KAFKA_TLS_KEY_FILE"),
+			ServerName: f.get("KAFKA_TLS_SERVER_NAME"),
 		},
 		SASL: kafka.SASL{
-			Mechanism:    get("KAFKA_SASL_MECHANISM"),
-			Username:     get("KAFKA_SASL_USERNAME"),
+			Mechanism:    f.get("KAFKA_SASL_MECHANISM"),
+			Username:     f.get("KAFKA_SASL_USERNAME"),
 			Password:     getenv("KAFKA_SASL_PASSWORD"), // spaces may be part of it
-			PasswordFile: get("KAFKA_SASL_PASSWORD_FILE"),
-			Token:        get("KAFKA_SASL_TOKEN"),
-			TokenFile:    get("KAFKA_SASL_TOKEN_FILE"),
+			PasswordFile: f.get("KAFKA_SASL_PASSWORD_FILE"),
+			Token:        strings.TrimSpace(getenv("KAFKA_SASL_TOKEN")),
+			TokenFile:    f.get("KAFKA_SASL_TOKEN_FILE"),
 		},
 	}
-	switch tls := strings.ToLower(get("KAFKA_TLS")); {
+	switch tls := strings.ToLower(f.get("KAFKA_TLS")); {
 	case tls == "":
 	case slices.Contains([]string{"true", "t", "yes", "y", "on", "1"}, tls):
 		config.TLS.Enabled = true
@@ -111,16 +103,16 @@ func (f *Flags) config(getenv func(string) string) (kafka.Config, error) {
 		return kafka.Config{}, errors.New("KAFKA_TLS (--kafka-tls) is false, but other TLS settings are given: remove it or them")
 	}
 	var err error
-	if config.MaxRequestBytes, err = strconv.Atoi(cmp.Or(get("KAFKA_MAX_REQUEST_BYTES"), "0")); err != nil {
+	if config.MaxRequestBytes, err = strconv.Atoi(cmp.Or(f.get("KAFKA_MAX_REQUEST_BYTES"), "0")); err != nil {
 		return kafka.Config{}, reword(errors.New("Config.MaxRequestBytes must be a number of bytes, such as 1046528"))
 	}
-	if config.SASL.Extensions, err = parseExtensions(get("KAFKA_SASL_EXTENSIONS")); err != nil {
+	if config.SASL.Extensions, err = parseExtensions(f.get("KAFKA_SASL_EXTENSIONS")); err != nil {
 		return kafka.Config{}, reword(err)
 	}
 	if len(config.SASL.Extensions) > 0 && !strings.EqualFold(config.SASL.Mechanism, "OAUTHBEARER") {
 		return kafka.Config{}, reword(errors.New("Config.SASL.Extensions go with a token: remove them, or set Config.SASL.Mechanism to OAUTHBEARER"))
 	}
-	if config.Brokers, err = kafka.ParseBrokers(get("KAFKA_BROKERS")); err == nil {
+	if config.Brokers, err = kafka.ParseBrokers(f.get("KAFKA_BROKERS")); err == nil {
 		_, err = config.Sarama()
 	}
 	if err != nil {
@@ -162,7 +154,7 @@ func reword(err error) error {
 	for _, s := range settings() {
 		name := s.variable
 		if s.usage != "" {
-			name += " (--" + s.flag() + ")"
+			name += " (--" + flagOf(s.variable) + ")"
 		}
 		pairs = append(pairs, "Config."+s.field, name)
 	}

@@ -2,11 +2,13 @@ package kafkaflags
 
 import (
 	"fmt"
+	"os"
 	"testing"
 
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/kafka"
 )
 
@@ -17,7 +19,9 @@ func parse(t *testing.T, variables env, args ...string) (kafka.Config, error) {
 	set := pflag.NewFlagSet("test", pflag.ContinueOnError)
 	flags := Bind(set)
 	require.NoError(t, set.Parse(args))
-	return flags.config(func(name string) string { return variables[name] })
+	getenv := func(name string) string { return variables[name] }
+	require.NoError(t, flagenv.Read(set, getenv))
+	return flags.Config(getenv)
 }
 
 func TestFlagsOverruleVariables(t *testing.T) {
@@ -80,7 +84,9 @@ func TestHelpShowsNothingFromTheEnvironment(t *testing.T) {
 		t.Setenv(s.variable, "s3cret")
 	}
 	set := pflag.NewFlagSet("test", pflag.ContinueOnError)
-	require.True(t, Bind(set).Given())
+	flags := Bind(set)
+	require.NoError(t, flagenv.Read(set, os.Getenv))
+	require.True(t, flags.Given())
 	require.Contains(t, set.FlagUsages(), "$KAFKA_BROKERS")
 	require.NotContains(t, set.FlagUsages(), "s3cret")
 }
