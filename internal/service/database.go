@@ -12,6 +12,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
 )
@@ -58,25 +59,14 @@ func OpenDatabase(ctx context.Context, url, application string) (*pgxpool.Pool, 
 // CloseDatabase closes pools, but waits only half a second for connections that
 // are still in use or have gone silent. The process is about to exit.
 func CloseDatabase(pools ...*pgxpool.Pool) {
-	Within(500*time.Millisecond, func() {
+	ctx, cancel := context.WithTimeout(context.Background(), 500*time.Millisecond)
+	defer cancel()
+	_, _ = detach.Call(ctx, 0, func() (struct{}, error) {
 		for _, pool := range pools {
 			pool.Close()
 		}
+		return struct{}{}, nil
 	})
-}
-
-// Within runs stop and waits for it at most limit. It is for the last steps of
-// a process, where a client's Close may block on a dead peer.
-func Within(limit time.Duration, stop func()) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		stop()
-	}()
-	select {
-	case <-done:
-	case <-time.After(limit):
-	}
 }
 
 // Await calls try until it succeeds, for a server that is not yet up. It stops
