@@ -7,6 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 )
 
 type order struct {
@@ -84,7 +86,7 @@ func TestJSONNeverMakesUpAnEmptyOrder(t *testing.T) {
 		assert.Error(t, err, "%q", payload)
 	}
 	_, err := decodeMessage(JSON[order], &Message{Headers: map[string]string{"id": "d"}, Payload: []byte("null")})
-	assert.ErrorIs(t, err, errNullPayload, "a NULL column from Debezium")
+	assert.ErrorIs(t, err, payload.ErrNull, "a NULL column from Debezium")
 	_, err = decodeMessage(JSON[order], &Message{Headers: map[string]string{"id": "d", "ce_id": "e"}, Payload: []byte("null")})
 	assert.NoError(t, err, "an event that was enqueued with null")
 	_, err = JSON[*order]([]byte{})

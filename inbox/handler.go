@@ -10,6 +10,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/inbox/internal/identify"
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/lent"
 )
@@ -29,7 +31,7 @@ const AnyType = "*"
 // registry that is down. If T is a pointer, a [Tombstone] is nil.
 func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
-		takesNil: isPointer[T](),
+		takesNil: payload.IsPointer[T](),
 		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			value, err := decodeMessage(decode, m)
 			if err != nil {
@@ -44,7 +46,7 @@ func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn fun
 // runs on a connection of the inbox's pool, through pgx's driver.
 func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, *sql.Tx, Message, T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
-		takesNil: isPointer[T](),
+		takesNil: payload.IsPointer[T](),
 		viaSQL:   true,
 		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			value, err := decodeMessage(decode, m)
@@ -62,7 +64,7 @@ func HandleSQL[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn 
 // until the message at fault is alone.
 func HandleBatch[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, []Message, []T) error) {
 	in.register(typ, decode != nil && fn != nil, &route{
-		takesNil: isPointer[T](),
+		takesNil: payload.IsPointer[T](),
 		many: func(ctx context.Context, l *lent.Loan, messages []Message) (int, error) {
 			values := make([]T, len(messages))
 			for i := range messages {
@@ -142,7 +144,7 @@ func (rs routes) ofMessage(m *Message) *route {
 // Earlier releases took such a header as it was. So a program may have registered
 // the type with its quotes, and a row of inbox_aside may have it with them.
 func (rs routes) otherSpelling(m *Message) string {
-	if plain, changed := plainHeaders(m.Headers); changed {
+	if plain, changed := identify.PlainHeaders(m.Headers); changed {
 		for name, sent := range m.Headers {
 			if m.Type == sent && rs[plain[name]] != nil {
 				return plain[name]

@@ -8,19 +8,10 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/pgonce/pgonce/internal/detach"
+	"github.com/pgonce/pgonce/inbox/internal/identify"
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/wire"
 )
-
-// The headers of producers that do not send CloudEvents.
-const (
-	cqrsName          = "name"
-	debeziumID        = "id"
-	debeziumType      = "type"
-	debeziumEventType = "eventType"
-)
-
-var errNoIdentity = errors.New("the record has no identity: send ce_source, ce_type and ce_id headers, or set Config.Identify")
 
 // IdentifyBy returns a Config.Identify that reads the type and the biz ID with
 // [Header], [JSONField], [RecordKey] or functions of your own. An empty source
@@ -33,11 +24,11 @@ func IdentifyBy(source string, typ, bizID func(Record) string) func(Record) (Ide
 		if bizID == nil {
 			return Identity{}, errors.New("IdentifyBy's bizID is nil: pass Header, JSONField or RecordKey")
 		}
-		id := Identity{Source: source, BizID: bizID(rec), Occurrence: rec.plainHeaders()[wire.Occurrence]}
+		id := Identity{Source: source, BizID: bizID(rec), Occurrence: rec.toIdentify().PlainHeaders()[wire.Occurrence]}
 		if id.BizID == "" || typ == nil {
 			return id, nil
 		}
-		if id.Type = typ(rec); id.Type == "" && (rec.Payload != nil || rec.literal) {
+		if id.Type = typ(rec); id.Type == "" && (rec.Payload != nil || rec.notes.Literal) {
 			return id, errors.New("the record has a biz ID but no type: check where IdentifyBy looks for it")
 		}
 		return id, nil
@@ -48,7 +39,7 @@ func IdentifyBy(source string, typ, bizID func(Record) string) func(Record) (Ide
 // JSON quotes that Spring or Kafka Connect added.
 func Header(name string) func(Record) string {
 	name = strings.TrimSpace(name)
-	return func(rec Record) string { return headerValue(rec.plainHeaders(), name) }
+	return func(rec Record) string { return identify.HeaderValue(rec.toIdentify().PlainHeaders(), name) }
 }
 
 // JSONField reads a string or a number from a JSON payload, at a path such as
@@ -57,14 +48,14 @@ func Header(name string) func(Record) string {
 func JSONField(path string) func(Record) string {
 	return func(rec Record) string {
 		// The path may lead through the envelope, as "payload.id" does.
-		if text := jsonText(jsonMember(rec.Payload, path)); text != "" || rec.literal {
+		if text := payload.Text(payload.Member(rec.Payload, path)); text != "" || rec.notes.Literal {
 			return text
 		}
-		document := bareJSON(rec.Payload)
-		if text := jsonText(jsonMember(document, path)); text != "" {
+		document := payload.Bare(rec.Payload)
+		if text := payload.Text(payload.Member(document, path)); text != "" {
 			return text
 		}
-		return jsonText(jsonMember(jsonContent(document), path))
+		return payload.Text(payload.Member(payload.Content(document), path))
 	}
 }
 
@@ -84,90 +75,4 @@ func (id Identity) IdempotencyKey(purpose string) string {
 	sum := sha256.Sum256(text)
 	sum[6], sum[8] = sum[6]&0x0f|0x80, sum[8]&0x3f|0x80 // version 8, standard variant
 	return fmt.Sprintf("%x-%x-%x-%x-%x", sum[:4], sum[4:6], sum[6:8], sum[8:10], sum[10:16])
-}
-
-// recognize returns a record's identity, and the record as a handler sees it.
-// With an error the record is unchanged, so that a retry starts from what the
-// broker sent.
-func recognize(sent Record, identify func(Record) (Identity, error)) (Record, Identity, error) {
-	rec, malformed := unwrapDeclared(sent)
-	id, err := identityOf(rec, identify)
-	if sent.Payload == nil && !sent.literal {
-		id, err = tombstoneIdentity(rec, id, err)
-	}
-	if err == nil {
-		return rec, id, nil
-	}
-	if errors.Is(err, errNoIdentity) {
-		// Some producers send a structured CloudEvent without saying so.
-		if rec, err := unwrap(sent); err == nil {
-			return rec, usualIdentity(rec), nil
-		}
-		err = cmp.Or(malformed, err)
-	}
-	return sent, Identity{}, err
-}
-
-// plainHeaders is the record's headers as identities are read from them.
-func (rec Record) plainHeaders() map[string]string {
-	if rec.literal {
-		return rec.Headers
-	}
-	plain, _ := plainHeaders(rec.Headers)
-	return plain
-}
-
-func identityOf(rec Record, identify func(Record) (Identity, error)) (id Identity, err error) {
-	if identify != nil {
-		defer func() {
-			if cause := recover(); cause != nil {
-				err = fmt.Errorf("Config.Identify: %w", detach.Panicked(cause))
-			}
-		}()
-		rec.Done = nil
-		if id, err = identify(rec); err != nil {
-			return id, fmt.Errorf("Config.Identify: %w", err)
-		}
-		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, rec.Topic)
-	}
-	if id.BizID == "" {
-		id = usualIdentity(rec)
-	}
-	if id.Source == "" || id.Type == "" || id.BizID == "" {
-		return id, errNoIdentity
-	}
-	return id, nil
-}
-
-// usualIdentity reads a binary CloudEvent, else a message from Watermill, else
-// one from Debezium's outbox router. Stored claims depend on its answers: see
-// readAsReleased before changing one.
-func usualIdentity(rec Record) Identity {
-	h := rec.plainHeaders()
-	id := Identity{h[wire.Source], h[wire.Type], h[wire.BizID], h[wire.Occurrence]}
-	if id.BizID == "" {
-		id.BizID = h[wire.ID]
-	}
-	switch {
-	case id.Source != "" && id.Type != "" && id.BizID != "":
-	case h[wire.WatermillID] != "":
-		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, h[cqrsName], rec.Topic)
-		id.BizID = cmp.Or(id.BizID, h[wire.WatermillID])
-	case h[debeziumID] != "":
-		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), usualType(rec)
-		id.BizID = cmp.Or(id.BizID, h[debeziumID])
-	}
-	return id
-}
-
-func usualType(rec Record) string {
-	h := rec.plainHeaders()
-	return cmp.Or(h[wire.Type], h[debeziumEventType], h[debeziumType], rec.Topic)
-}
-
-func eventID(headers map[string]string) string {
-	if id := headers[wire.ID]; id != "" {
-		return id
-	}
-	return cmp.Or(headers[wire.WatermillID], headers[debeziumID])
 }

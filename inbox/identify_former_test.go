@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/inbox/internal/identify"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -36,18 +37,18 @@ func TestIdentityTodayAndAsReleased(t *testing.T) {
 		want, formerly Identity
 	}{
 		"Spring": {
-			rec:  recordOf("1", wire.Source, `"shop"`, wire.Type, "placed", wire.ID, `"e\u0031"`, springTypes, listed),
+			rec:  recordOf("1", wire.Source, `"shop"`, wire.Type, "placed", wire.ID, `"e\u0031"`, "spring_json_header_types", listed),
 			want: event, formerly: Identity{`"shop"`, "placed", `"e\u0031"`, ""},
 		},
 		"Spring, by a header": {
-			rec: recordOf("1", "Event-ID", `"h"`, springTypes, `{"Event-ID":"java.util.UUID"}`), identify: IdentifyBy("", nil, Header("event-id")),
+			rec: recordOf("1", "Event-ID", `"h"`, "spring_json_header_types", `{"Event-ID":"java.util.UUID"}`), identify: IdentifyBy("", nil, Header("event-id")),
 			want: Identity{"orders", "orders", "h", ""}, formerly: Identity{"orders", "orders", `"h"`, ""},
 		},
-		"Spring, without quotes": {rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", springTypes, listed), want: event},
+		"Spring, without quotes": {rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", "spring_json_header_types", listed), want: event},
 		"quotes that are not listed": {
-			rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", wire.BizID, `"b"`, "id", `"d"`, springTypes, listed), want: Identity{"shop", "placed", `"b"`, ""},
+			rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", wire.BizID, `"b"`, "id", `"d"`, "spring_json_header_types", listed), want: Identity{"shop", "placed", `"b"`, ""},
 		},
-		"a broken list": {rec: recordOf("1", wire.Source, `"s"`, wire.Type, "t", wire.ID, "e", springTypes, "{"), want: Identity{`"s"`, "t", "e", ""}},
+		"a broken list": {rec: recordOf("1", wire.Source, `"s"`, wire.Type, "t", wire.ID, "e", "spring_json_header_types", "{"), want: Identity{`"s"`, "t", "e", ""}},
 		"Connect's headers": {
 			rec: recordOf("1", "id", `"d"`, "type", `"placed"`), want: debezium, formerly: Identity{"orders", `"placed"`, `"d"`, ""},
 		},
@@ -74,7 +75,7 @@ func TestIdentityTodayAndAsReleased(t *testing.T) {
 		m, err := read(c.rec, c.identify)
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, m.Identity, name)
-		assert.Equal(t, c.formerly, m.formerly, name)
+		assert.Equal(t, c.formerly, Identity(m.formerly), name)
 		assert.Equal(t, c.rec.Payload, m.Payload, name)
 		assert.Equal(t, c.rec.Headers, m.Headers, name)
 	}
@@ -103,7 +104,7 @@ func TestTombstoneWithoutHeadersIsKnownByItsPlace(t *testing.T) {
 	for _, identify := range []func(Record) (Identity, error){nil, IdentifyBy("shop", JSONField("type"), JSONField("id"))} {
 		first, err := read(rec, identify)
 		require.NoError(t, err)
-		require.Equal(t, Identity{BizID: madeUpID(rec)}, first.formerly)
+		require.Equal(t, Identity{BizID: first.BizID}, Identity(first.formerly))
 		again, _ := read(rec, identify)
 		require.Equal(t, first.Identity, again.Identity)
 		later := rec
@@ -113,5 +114,5 @@ func TestTombstoneWithoutHeadersIsKnownByItsPlace(t *testing.T) {
 	}
 	rec.Origin = ""
 	_, err := read(rec, nil)
-	require.ErrorIs(t, err, errNoIdentity, "a redelivery could not be told from a second deletion")
+	require.ErrorIs(t, err, identify.ErrNoIdentity, "a redelivery could not be told from a second deletion")
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/inbox/internal/identify"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -114,7 +115,7 @@ func TestIdentifyByAHeaderTheKeyOrAJSONField(t *testing.T) {
 	}
 	for _, path := range []string{"", "id", "none", "meta", "kind.id", "meta.id.more"} {
 		_, err := read(rec, IdentifyBy("", nil, JSONField(path)))
-		require.ErrorIs(t, err, errNoIdentity, path)
+		require.ErrorIs(t, err, identify.ErrNoIdentity, path)
 	}
 	_, err := read(rec, IdentifyBy("", Header("absent"), RecordKey))
 	require.ErrorContains(t, err, "no type")

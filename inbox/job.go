@@ -45,7 +45,7 @@ func (it *item) claim() inboxstore.Claim {
 	// A made-up identity has no source. Its claim proves only that a record was
 	// parked, and the retry of that row goes by today's identity anyway.
 	if it.formerly.Source != "" {
-		c.Formerly = it.formerly.stored()
+		c.Formerly, c.Tombstone = it.formerly.Stored(), it.Payload == nil
 	}
 	return c
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/inbox/internal/identify"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -26,7 +27,7 @@ func FuzzReadGivesEveryRecordAStableIdentity(f *testing.F) {
 			require.NoError(t, err)
 			require.Equal(t, Identity{source, typ, bizID, occurrence}, m.Identity)
 		} else {
-			require.ErrorIs(t, err, errNoIdentity)
+			require.ErrorIs(t, err, identify.ErrNoIdentity)
 			require.Empty(t, m.Source, "a made-up identity cannot meet a real one")
 		}
 		require.NotEmpty(t, m.Key)

@@ -54,7 +54,7 @@ func (m mirrored) Consume(ctx context.Context, consumer string, deliver func(con
 		records = slices.Clone(records)
 		for i, rec := range records {
 			if original, ok := m.originals[rec.Topic]; ok {
-				records[i].Topic, records[i].mirror = original, rec.Topic
+				records[i].Topic, records[i].notes.Mirror = original, rec.Topic
 			}
 		}
 		deliver(ctx, records)

@@ -3,6 +3,8 @@ package inbox
 import (
 	"context"
 	"time"
+
+	"github.com/pgonce/pgonce/inbox/internal/identify"
 )
 
 // Source brings records from a broker to an inbox.
@@ -18,9 +20,9 @@ type Source interface {
 	//
 	// deliver may be called from many goroutines, does not block and does not
 	// keep the slice: the source bounds how many records it has outstanding.
-	// The context given to deliver is the source's right to those records, such
-	// as a partition's assignment. Once it is done, records not yet started
-	// are given up.
+	// The context given to deliver lasts for as long as the source owns those
+	// records, as it does while their partition is assigned to it. Once it is
+	// done, records not yet started are given up.
 	Consume(ctx context.Context, consumer string, deliver func(context.Context, []Record)) error
 }
 
@@ -41,11 +43,9 @@ type Record struct {
 	// acknowledged. Otherwise it was given up and must come again.
 	Done func(error)
 
-	// literal asks for the record to be read as in readAsReleased. It is a field
-	// so that it gets through a user's Config.Identify to Header and JSONField.
-	literal bool
-	// fromMarshaler says that Key, Time and Origin come from a wire.Delivery.
-	fromMarshaler bool
-	// mirror is the topic that the record was read from, if Mirrored has replaced it.
-	mirror string
+	notes identify.Notes
+}
+
+func (rec *Record) toIdentify() identify.Record {
+	return identify.Record{Topic: rec.Topic, Key: rec.Key, Headers: rec.Headers, Payload: rec.Payload, Time: rec.Time, Origin: rec.Origin, Notes: rec.notes}
 }

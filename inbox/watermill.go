@@ -110,7 +110,7 @@ func (s *watermillSource) Consume(ctx context.Context, consumer string, deliver 
 }
 
 func (s *watermillSource) read(subscriptions context.Context, topic string, in *intake) error {
-	messages, err := patient{s.subscriber, s}.Subscribe(subscriptions, topic)
+	messages, err := waitingSubscriber{s.subscriber, s}.Subscribe(subscriptions, topic)
 	if err != nil {
 		return in.unlessStopping(err)
 	}
@@ -139,7 +139,7 @@ func (s *watermillSource) route(subscriptions context.Context, consumer string, 
 	}
 	var handlers []*message.Handler
 	for _, topic := range s.topics {
-		handlers = append(handlers, s.router.AddConsumerHandler("pgonce/"+consumer+"/"+topic, topic, inOrder{patient{s.subscriber, s}},
+		handlers = append(handlers, s.router.AddConsumerHandler("pgonce/"+consumer+"/"+topic, topic, inOrder{waitingSubscriber{s.subscriber, s}},
 			func(msg *message.Message) error {
 				done := make(chan error, 1)
 				passed := in.pass(topic, msg, func(err error) { done <- err })
@@ -165,13 +165,13 @@ func (s *watermillSource) route(subscriptions context.Context, consumer string, 
 	return in.unlessStopping(err)
 }
 
-// patient is a subscriber that waits for its broker.
-type patient struct {
+// waitingSubscriber is a subscriber that waits for its broker.
+type waitingSubscriber struct {
 	message.Subscriber
 	source *watermillSource
 }
 
-func (p patient) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
+func (p waitingSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
 	for waits := pace.Backoff(100*time.Millisecond, 5*time.Second); ; {
 		messages, err := p.Subscriber.Subscribe(ctx, topic)
 		if err == nil {
@@ -227,7 +227,7 @@ func recordFrom(topic string, msg *message.Message) Record {
 	if text := headers[wire.DeliveryKey]; text != "" {
 		delete(headers, wire.DeliveryKey)
 		if d, ok := wire.DecodeDelivery(text); ok && d.Topic == topic {
-			rec.Key, rec.Time, rec.Origin, rec.fromMarshaler = cmp.Or(rec.Key, d.Key), d.Time, d.Origin, true
+			rec.Key, rec.Time, rec.Origin, rec.notes.FromMarshaler = cmp.Or(rec.Key, d.Key), d.Time, d.Origin, true
 		}
 	}
 	return rec

@@ -18,9 +18,11 @@ import (
 type Claim struct {
 	Identity identity.Parts
 	// Formerly, unless zero, is the identity that an earlier release gave the
-	// message. It is claimed too. An earlier claim of it makes the message a
-	// duplicate, unless that was for another payload and so for another message.
-	Formerly  identity.Parts
+	// message. It is claimed too. An earlier claim of it makes the message a duplicate.
+	Formerly identity.Parts
+	// Tombstone says that Formerly may be the identity of the event before it. So
+	// only a claim with the same payload is the tombstone's own.
+	Tombstone bool
 	MessageID string
 	Key       Key
 	Time      time.Time // zero if unknown
@@ -132,7 +134,7 @@ func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string
 
 // learn adds what was found for a bid's identity to the finding of its claim.
 func (b *bid) learn(found Finding, claims []Claim, findings []Finding) {
-	if b.former && found.Differs(claims[b.claim].Hash) {
+	if b.former && claims[b.claim].Tombstone && found.Differs(claims[b.claim].Hash) {
 		found.FirstClaimed, found.FirstHash = 0, 0
 	}
 	findings[b.claim].add(found)

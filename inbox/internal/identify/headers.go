@@ -1,4 +1,4 @@
-package inbox
+package identify
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"maps"
 	"strings"
 
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -13,14 +14,14 @@ import (
 // have written as JSON, with their Java classes.
 const springTypes = "spring_json_header_types"
 
-// plainHeaders returns a record's headers without the JSON that their producer
+// PlainHeaders returns a record's headers without the JSON that their producer
 // put around them, and whether there was any. The map that it is given stays
 // as it is, and is what handlers get: theirs may be code that unquotes by itself.
 //
 // Quotes alone prove nothing, since an ID may have them. Spring says which
 // headers it encoded. Kafka Connect's JSON converter encodes all or none, which
 // shows in Debezium's id header.
-func plainHeaders(headers map[string]string) (plain map[string]string, changed bool) {
+func PlainHeaders(headers map[string]string) (plain map[string]string, changed bool) {
 	var listed map[string]json.RawMessage
 	if list := headers[springTypes]; list != "" {
 		_ = json.Unmarshal([]byte(list), &listed) // a broken list names no header
@@ -49,17 +50,17 @@ func namesItself(headers map[string]string) bool {
 // Kafka Connect's envelope. For all else it is empty.
 func jsonHeader(value string) string {
 	if strings.HasPrefix(value, `"`) && json.Valid([]byte(value)) {
-		return jsonText([]byte(strings.TrimSpace(value)))
+		return payload.Text([]byte(strings.TrimSpace(value)))
 	}
 	if strings.HasPrefix(value, "{") {
-		content, _ := connectPayload([]byte(value))
-		return jsonText(content)
+		content, _ := payload.OpenEnvelope([]byte(value))
+		return payload.Text(content)
 	}
 	return ""
 }
 
-// headerValue prefers the exact name, and among other spellings always picks the same.
-func headerValue(headers map[string]string, name string) string {
+// HeaderValue prefers the exact name, and among other spellings always picks the same.
+func HeaderValue(headers map[string]string, name string) string {
 	if value, ok := headers[name]; ok {
 		return value
 	}

@@ -1,15 +1,14 @@
-package inbox
+package identify
 
 import (
-	"bytes"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"strings"
-	"unicode/utf8"
 
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -18,7 +17,7 @@ import (
 // which then stays as it is. The error matters only if nothing else identifies
 // the record.
 func unwrapDeclared(rec Record) (Record, error) {
-	headers := rec.plainHeaders()
+	headers := rec.PlainHeaders()
 	if !declaresStructured(headers) {
 		return rec, nil
 	}
@@ -36,7 +35,7 @@ func unwrapDeclared(rec Record) (Record, error) {
 func declaresStructured(headers map[string]string) bool {
 	contentType := headers[wire.ContentType]
 	if headers[wire.ID] == "" {
-		contentType = headerValue(headers, wire.ContentType)
+		contentType = HeaderValue(headers, wire.ContentType)
 	}
 	return strings.EqualFold(mediaType(contentType), "application/cloudevents+json")
 }
@@ -45,18 +44,18 @@ func declaresStructured(headers map[string]string) bool {
 func unwrap(rec Record) (Record, error) {
 	var members map[string]json.RawMessage
 	document := rec.Payload
-	if !rec.literal {
-		document = jsonContent(bareJSON(document))
+	if !rec.Literal {
+		document = payload.Content(payload.Bare(document))
 	}
 	if json.Unmarshal(document, &members) != nil {
 		return rec, errors.New("its value is not a JSON object")
 	}
 	for _, name := range []string{"specversion", "id", "source", "type"} {
-		if jsonText(members[name]) == "" {
+		if payload.Text(members[name]) == "" {
 			return rec, fmt.Errorf("it has no %q", name)
 		}
 	}
-	contentType := jsonText(members["datacontenttype"])
+	contentType := payload.Text(members["datacontenttype"])
 	data, err := eventData(members, contentType)
 	if err != nil {
 		return rec, err
@@ -72,7 +71,7 @@ func unwrap(rec Record) (Record, error) {
 		if name == "data" || name == "data_base64" || name == "datacontenttype" {
 			continue
 		}
-		if text := jsonText(raw); text != "" {
+		if text := payload.Text(raw); text != "" {
 			headers["ce_"+name] = text
 		} else if string(raw) == "true" || string(raw) == "false" {
 			headers["ce_"+name] = string(raw)
@@ -109,35 +108,8 @@ func mediaType(contentType string) string {
 	return strings.TrimSpace(media)
 }
 
-// jsonMember follows a dotted path. A member whose own name has the dots wins.
-func jsonMember(document []byte, path string) json.RawMessage {
-	var members map[string]json.RawMessage
-	if json.Unmarshal(document, &members) != nil {
-		return nil
-	}
-	if first, rest, nested := strings.Cut(path, "."); nested && members[path] == nil {
-		return jsonMember(members[first], rest)
-	}
-	return members[path]
-}
-
-// jsonText returns a valid JSON string or number as text, and all else as
-// empty. Decoding would turn all broken characters into one, and so merge
-// distinct IDs: they are kept as they are or, among escapes, refused.
-func jsonText(raw json.RawMessage) string {
-	switch {
-	case len(raw) == 0:
-		return ""
-	case raw[0] == '-' || '0' <= raw[0] && raw[0] <= '9':
-		return string(raw)
-	case raw[0] != '"':
-		return ""
-	case bytes.IndexByte(raw, '\\') < 0:
-		return string(raw[1 : len(raw)-1])
-	}
-	var text string
-	if json.Unmarshal(raw, &text) != nil || strings.ContainsRune(text, utf8.RuneError) {
-		return ""
-	}
-	return text
+// Data returns a payload, or the data inside it if it is a structured CloudEvent.
+func Data(headers map[string]string, value []byte) []byte {
+	event, _ := unwrapDeclared(Record{Headers: headers, Payload: value})
+	return event.Payload
 }

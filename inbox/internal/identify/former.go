@@ -1,10 +1,11 @@
-package inbox
+package identify
 
 import (
 	"bytes"
 	"cmp"
 	"time"
 
+	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -13,16 +14,16 @@ import (
 // the inbox, so a redelivery must be able to find them. differs is false where
 // the record has nothing that is read otherwise today; Config.Identify is then
 // not called a second time.
-func readAsReleased(sent Record, identify func(Record) (Identity, error)) (m Message, accepted, differs bool) {
-	_, quoted := plainHeaders(sent.Headers)
-	if !quoted && sent.Payload != nil && !sent.fromMarshaler && sent.mirror == "" && !wrappingMatters(sent, identify != nil) {
+func readAsReleased(sent Record, custom Custom) (m Event, accepted, differs bool) {
+	_, quoted := PlainHeaders(sent.Headers)
+	if !quoted && sent.Payload != nil && !sent.FromMarshaler && sent.Mirror == "" && !wrappingMatters(sent, custom != nil) {
 		return m, false, false
 	}
-	sent.literal, sent.Topic = true, cmp.Or(sent.mirror, sent.Topic)
-	if sent.fromMarshaler {
+	sent.Literal, sent.Topic = true, cmp.Or(sent.Mirror, sent.Topic)
+	if sent.FromMarshaler {
 		sent.Key, sent.Time, sent.Origin = sent.Headers[wire.Key], time.Time{}, ""
 	}
-	m, err := readOnce(sent, identify)
+	m, err := readOnce(sent, custom)
 	// Without an origin its made-up identity was random, and cannot be found again.
 	return m, err == nil, err == nil || sent.Origin != ""
 }
@@ -33,5 +34,5 @@ func wrappingMatters(rec Record, identifies bool) bool {
 	if !identifies && rec.Headers[wire.ID] != "" && !declaresStructured(rec.Headers) {
 		return false
 	}
-	return !bytes.Equal(jsonContent(bareJSON(rec.Payload)), rec.Payload)
+	return !bytes.Equal(payload.Content(payload.Bare(rec.Payload)), rec.Payload)
 }
