@@ -6,13 +6,13 @@ ifndef MODULES
 everything = true
 endif
 PKG ?= ./...
-MODULES ?= . $(patsubst %/go.mod,./%,$(sort $(wildcard */go.mod)))
+MODULES ?= . $(patsubst %/go.mod,./%,$(sort $(wildcard */go.mod test/*/go.mod)))
 
 # Runs a command in every module, and fails at the end if it failed in any.
 each_module = status=0; for module in $(MODULES); do (cd $$module && $(1)) || status=1; done; exit $$status
 
 # The modules for other brokers need their servers, and have targets of their own.
-run_tests = go run ./internal/stack/cmd/runtests -modules '$(filter-out ./rabbitmq ./rocketmq,$(MODULES))' -packages '$(PKG)' -left '$(LEFT)'
+run_tests = go run ./internal/testkit/stack/cmd/runtests -modules '$(filter-out ./rabbitmq ./rocketmq,$(MODULES))' -packages '$(PKG)' -left '$(LEFT)'
 
 sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./admin ./internal/outboxstore ./internal/session ./internal/place
 
@@ -46,11 +46,11 @@ demo:
 
 # A shell in which DATABASE_URL and KAFKA_BROKERS name throwaway servers.
 sandbox:
-	@go run ./internal/stack/cmd/withservers sh -c 'echo "DATABASE_URL and KAFKA_BROKERS are set. The servers and their data go when you exit this shell."; \
+	@go run ./internal/testkit/stack/cmd/withservers sh -c 'echo "DATABASE_URL and KAFKA_BROKERS are set. The servers and their data go when you exit this shell."; \
 		DATABASE_URL=$$TEST_DATABASE_URL KAFKA_BROKERS=$$TEST_KAFKA_BROKERS exec "$${SHELL:-sh}"'
 
 record:
-	cd release && go test -count=1 -run 'OnlyGrow|OpensWhole' . -record
+	cd test/compatibility && go test -count=1 -run 'OnlyGrow|OpensWhole' . -record
 
 # Seeded interleavings of the cursor and of the inbox's scheduler, with no server. A failure names its seed.
 SEEDS ?= 1000000
@@ -58,10 +58,10 @@ simulate:
 	go test -count=1 -timeout=0 -run '^TestSimulation$$' ./internal/cursor ./inbox/internal/schedule -seeds $(SEEDS) $(ARGS)
 
 chaos:
-	go run ./internal/chaos $(ARGS)
+	go run ./test/chaos $(ARGS)
 
 bench:
-	cd bench && go run . $(ARGS)
+	cd test/bench && go run . $(ARGS)
 
 test-rabbitmq:
 	cd rabbitmq && go test -race -count=1 $(ARGS) ./...

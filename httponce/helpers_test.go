@@ -17,7 +17,7 @@ import (
 
 	"github.com/pgonce/pgonce/httponce"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/outbox"
 )
 

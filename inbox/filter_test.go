@@ -14,7 +14,7 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/inbox/redisfilter"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 const turnedAway = "turned duplicates away"

@@ -15,8 +15,8 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 // childVariable turns the test binary into a consumer that one message crashes.

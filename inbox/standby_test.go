@@ -2,6 +2,7 @@ package inbox_test
 
 import (
 	"context"
+	"errors"
 	"iter"
 	"sync/atomic"
 	"testing"
@@ -12,8 +13,8 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/place"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 // replicated is a world on a primary of its own, with a standby.
@@ -49,7 +50,11 @@ func TestAcknowledgedLastWhileTheSynchronousStandbyIsAway(t *testing.T) {
 	require.NoError(t, r.standby.SetSynchronous(t.Context(), true))
 	r.url += "&synchronous_commit=off&client_min_messages=error"
 	var broken atomic.Bool
-	c := r.start(inbox.Config{MaxAttempts: 1, Filter: memoryFilter(t)}, failing("bad-0", &broken, errBroken))
+	fail := failing("bad-0", &broken, errBroken)
+	r.exec(`CREATE PROCEDURE {schema}.hurry() LANGUAGE plpgsql AS $$ BEGIN SET LOCAL synchronous_commit = off; END $$`)
+	c := r.start(inbox.Config{MaxAttempts: 1, Filter: memoryFilter(t)}, func(ctx context.Context, tx handlerTx, m inbox.Message) error {
+		return errors.Join(tx.exec(`CALL {schema}.hurry()`), fail(ctx, tx, m))
+	})
 	c.send(record("k", 0)).await()
 
 	// The first commit of each is cancelled, so it is visible. Each retry meets a duplicate.

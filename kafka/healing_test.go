@@ -3,14 +3,13 @@ package kafka_test
 import (
 	"os/exec"
 	"path/filepath"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/kafka"
 )
 
@@ -127,34 +126,6 @@ func TestHealingReachesEveryInstanceOfAGroup(t *testing.T) {
 }
 
 // A server process that is killed makes PostgreSQL recover without a restart.
-func TestHealingEpochChangesWithEachCrashRecovery(t *testing.T) {
-	t.Parallel()
-	server := testenv.OwnPostgres(t, stack.PostgresOptions{NoFsync: true})
-	s := newSpeller(t, testenv.Connect(t, server.URL()), testenv.Brokers(t), testenv.Topic(t, 1))
-	s.run()
-	seen := map[string]bool{"": true}
-	started := s.text(`SELECT pg_postmaster_start_time()::text`)
-	for range 3 {
-		var epoch string
-		testenv.Eventually(t, "the source to work in a new epoch", func() bool {
-			epoch = s.text(`SELECT {schema}.inbox_epoch()::text FROM {schema}.inbox_epoch_start`)
-			return !seen[epoch]
-		})
-		seen[epoch] = true
-		testenv.Eventually(t, "a server process to kill", func() bool {
-			conn, err := s.pool.Acquire(t.Context())
-			if err != nil {
-				return false
-			}
-			defer conn.Release()
-			return conn.Ping(t.Context()) == nil && syscall.Kill(int(conn.Conn().PgConn().PID()), syscall.SIGKILL) == nil
-		})
-	}
-	s.send("a")
-	s.awaitWords("a")
-	require.Equal(t, started, s.text(`SELECT pg_postmaster_start_time()::text`))
-}
-
 func TestHealingHonoursAnOperatorsReset(t *testing.T) {
 	t.Parallel()
 	s := sharedSpeller(t, 1)

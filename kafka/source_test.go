@@ -17,8 +17,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/kafka"
 )

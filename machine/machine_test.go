@@ -15,7 +15,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/machine"
 )
 

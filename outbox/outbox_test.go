@@ -19,7 +19,7 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/outbox"
 )

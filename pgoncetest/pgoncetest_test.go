@@ -12,7 +12,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/outbox"
 	"github.com/pgonce/pgonce/pgoncetest"
 )

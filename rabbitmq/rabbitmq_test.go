@@ -15,9 +15,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/pgonce/pgonce/conformance"
-	"github.com/pgonce/pgonce/internal/brokertest"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/brokertest"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/rabbitmq"
 	"github.com/pgonce/pgonce/relay"
 )

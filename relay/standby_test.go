@@ -8,8 +8,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/relay"
 )
 

@@ -11,8 +11,8 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/relay"
 	"github.com/pgonce/pgonce/rocketmq"
 )

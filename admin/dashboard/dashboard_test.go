@@ -15,7 +15,7 @@ import (
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/admin/dashboard"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestOnlyThisMachineOrTheTokenGetsIn(t *testing.T) {

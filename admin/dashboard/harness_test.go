@@ -21,7 +21,7 @@ import (
 	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/service"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/relay"
 )

@@ -8,7 +8,7 @@ import (
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/outbox"
 )
 

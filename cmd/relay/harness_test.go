@@ -20,8 +20,8 @@ import (
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/outbox"
 )

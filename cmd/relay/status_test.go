@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/admin"
-	"github.com/pgonce/pgonce/internal/stack"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
 )
 
 func TestStatusAndTraceShowTheRestWhileAConsumersDatabaseIsDown(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/pgonce/pgonce/internal/stack"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
 )
 
 type options struct {

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/pgonce/pgonce/internal/stack"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
 )
 
 const (

@@ -13,8 +13,8 @@ import (
 	"github.com/oklog/ulid/v2"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 // testShop returns a shop that is neither prepared nor open.

@@ -13,7 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/oklog/ulid/v2"
 
-	"github.com/pgonce/pgonce/internal/stack"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/kafka"
 )
 

@@ -1,5 +1,6 @@
 // Package inboxstore holds all SQL for the inbox's tables, as operations with
-// names. It decides nothing. Package inbox explains the protocol.
+// names: a [Consumer]'s and an [Operator]'s. It decides nothing. Package inbox
+// explains the protocol, and package place holds the SQL for a source's places.
 //
 // Identities, topics and keys are given in their stored form (see package
 // identity), except in a [Message]. An operation that takes a *pgx.Batch only

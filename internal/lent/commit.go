@@ -44,8 +44,9 @@ func (l *Loan) Restore(ctx context.Context) error {
 // Commit returns nil only if the transaction is durable: see [session.Commit].
 // It gives the connection back its settings, or has Release close it.
 func (l *Loan) Commit(ctx context.Context) error {
+	commit := `SET LOCAL synchronous_commit = '` + l.durability + `'; ` + session.CommitSQL
 	if !l.changed.Load() {
-		same, err := l.sendAndCompare(ctx, showSettings+`; `+session.CommitSQL)
+		same, err := l.sendAndCompare(ctx, showSettings+`; `+commit)
 		if err != nil || same {
 			l.spoiled = !same && errors.Is(err, session.ErrNotDurable) // it has committed all the same
 			return l.checked(err)
@@ -59,7 +60,7 @@ func (l *Loan) Commit(ctx context.Context) error {
 
 	// The reset travels with the commit, so that it reaches the same server
 	// connection behind a pooler.
-	statements := `SELECT ` + session.Durable + `; ` + session.CommitSQL + `; `
+	statements := commit + `; `
 	reset := l.changedForGood.Load()
 	if reset {
 		statements += `RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; `

@@ -26,6 +26,8 @@ type Loan struct {
 	conn   *pgx.Conn
 	socket net.Conn
 	before settings
+	// durability is the value of synchronous_commit, which no handler may lower.
+	durability string
 
 	pooled    *pgxpool.Conn // nil for database/sql
 	driver    *stdlib.Conn  // nil for pgx
@@ -82,7 +84,8 @@ func (l *Loan) connectSQL(ctx context.Context) error {
 	return nil
 }
 
-const beginSQL = `SELECT current_setting('search_path'), current_setting('role'), ` + session.LimitIdle + `, ` + session.Durable
+const beginSQL = `SELECT current_setting('search_path'), current_setting('role'), ` + session.LimitIdle +
+	`, coalesce(` + session.Durable + `, current_setting('synchronous_commit'))`
 
 // Begin opens the transaction and runs our own statements in it, in one round
 // trip. If we then stay silent for idleLimit, the server ends the transaction.
@@ -91,7 +94,7 @@ func (l *Loan) Begin(ctx context.Context, isolation pgx.TxIsoLevel, idleLimit ti
 	trip.BeginTx(pgx.TxOptions{IsoLevel: isolation})
 	l.before = currentSettings(l.conn.PgConn(), "", "")
 	trip.Queue(beginSQL, idleLimit.Milliseconds()).QueryRow(func(row pgx.Row) error {
-		return row.Scan(&l.before.searchPath, &l.before.role, nil, nil)
+		return row.Scan(&l.before.searchPath, &l.before.role, nil, &l.durability)
 	})
 	l.queueInUTF8(&trip, statements)
 	results := l.conn.SendBatch(ctx, &trip)

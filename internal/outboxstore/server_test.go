@@ -8,7 +8,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestAtomicAPromotedStandbyCannotVouchForWhatWasReadFromItsPrimary(t *testing.T) {

@@ -26,9 +26,6 @@ const (
 )
 
 const (
-	// Without this row, two crashes in a row would leave the same epoch.
-	startEpoch = `INSERT INTO {schema}.inbox_epoch_start DEFAULT VALUES ON CONFLICT DO NOTHING`
-
 	readEpoch = `SELECT {schema}.inbox_epoch()`
 
 	noteLoss = `
@@ -37,5 +34,5 @@ const (
 		ON CONFLICT ON CONSTRAINT inbox_skipped_pkey DO UPDATE SET records = greatest(s.records, excluded.records)`
 
 	// grants is only ever shown, to whoever runs a consumer without them.
-	grants = `GRANT SELECT, INSERT, UPDATE ON {schema}.inbox_place, {schema}.inbox_skipped, {schema}.inbox_epoch_start TO this role`
+	grants = `GRANT SELECT, INSERT, UPDATE ON {schema}.inbox_place, {schema}.inbox_skipped TO this role`
 )

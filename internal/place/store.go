@@ -48,9 +48,6 @@ func (s *Store) Epoch(ctx context.Context) (epoch int64, err error) {
 func (s *Store) Read(ctx context.Context, group Group, topics []string) (places map[Partition]Place, epoch int64, err error) {
 	places = map[Partition]Place{}
 	err = session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, s.schema.SQL(startEpoch)); err != nil {
-			return err
-		}
 		// The epoch comes first. If a restore follows, the epoch is out of date,
 		// and Take refuses it. The other way round, old places would pass as new.
 		if err := tx.QueryRow(ctx, s.schema.SQL(readEpoch)).Scan(&epoch); err != nil {

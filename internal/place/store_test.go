@@ -7,7 +7,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/place"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -40,8 +40,8 @@ func TestHealingRefusesTheCheckpointOfAStaleReader(t *testing.T) {
 	require.True(t, move(current, 5))
 	require.False(t, move(former, 7), "the partition has another reader")
 
-	// This is what crash recovery does.
-	_, err = pool.Exec(ctx, name.SQL(`DELETE FROM {schema}.inbox_epoch_start`))
+	// This is what restoring a dump does.
+	_, err = pool.Exec(ctx, name.SQL(`TRUNCATE {schema}.inbox`))
 	require.NoError(t, err)
 	require.False(t, move(current, 9), "it may cover claims that are lost")
 	_, err = take(epoch)

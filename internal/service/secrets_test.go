@@ -18,7 +18,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func write(t *testing.T, path, text string) {

@@ -15,7 +15,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestAURLInAnotherClientsFormIsRefusedByName(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/session"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -17,8 +17,8 @@ import (
 
 	"github.com/pgonce/pgonce/examples/recipes/charge"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/stack"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/outbox"
 	"github.com/pgonce/pgonce/pgoncetest"

@@ -14,7 +14,7 @@ import (
 
 	"github.com/pgonce/pgonce/examples/recipes/charge"
 	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/internal/testenv"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/outbox"
 )

@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+
+	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/migrations"
+	"github.com/pgonce/pgonce/test/bench/internal/report"
+)
+
+func shardsMeasure() measure {
+	const plain, sharded = ", plain", ", 16 shards"
+	ways := []struct {
+		name    string
+		consume consumer
+		events  int
+	}{{"Default", eachMessage(inbox.Config{}), 10_000}, {"Batch handler", inBatches(inbox.Config{}), 150_000}}
+	var targets []report.Target
+	for _, way := range ways {
+		targets = append(targets, report.Target{
+			Name: way.name + ": sharded against plain", Of: messageRate.Of(way.name + sharded), Over: messageRate.Of(way.name + plain), AtLeast: 0.8,
+		})
+	}
+	return measure{
+		name:  "shards",
+		title: "Inbox: sharded against plain",
+		method: "As in the inbox measure, with 10,000 messages a round, or 150,000 with the batch handler. " +
+			"The inbox starts empty, so this shows what sharding costs and not what it saves on a large table.",
+		targets: targets,
+		prepare: func(ctx context.Context, s *scope) (contestants []contestant, err error) {
+			for _, layout := range []struct {
+				name   string
+				shards int
+			}{{plain, 0}, {sharded, 16}} {
+				db, err := s.newDatabase(ctx, stockTable, processedTable)
+				if err == nil {
+					err = migrations.Apply(ctx, db.Pool, migrations.Config{InboxShards: layout.shards})
+				}
+				if err != nil {
+					return nil, err
+				}
+				for _, way := range ways {
+					c := consumption{db: db, consume: way.consume, events: s.size(way.events), newID: newULID}
+					contestants = append(contestants, contestant{name: way.name + layout.name, ours: true, run: c.run})
+				}
+			}
+			return contestants, nil
+		},
+	}
+}

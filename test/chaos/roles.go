@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"os"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/cobra"
+
+	"github.com/pgonce/pgonce/internal/service"
+	"github.com/pgonce/pgonce/test/chaos/workload"
+)
+
+// A run starts its producers and consumers as copies of this program. Their
+// servers are in variables of their own, as DATABASE_URL may name production.
+const (
+	databaseVariable = "CHAOS_DATABASE_URL"
+	brokersVariable  = "CHAOS_KAFKA_BROKERS"
+	tallyVariable    = "CHAOS_TALLY"
+)
+
+func produceCommand() *cobra.Command {
+	var process int
+	var seed uint64
+	command := role("produce", func(ctx context.Context, pool *pgxpool.Pool, tally *workload.Tally) error {
+		producer, err := workload.NewProducer(pool, tally)
+		if err == nil {
+			producer.Produce(ctx, process, seed)
+		}
+		return err
+	})
+	command.Flags().IntVar(&process, "process", 0, "this producer's number")
+	command.Flags().Uint64Var(&seed, "seed", 0, "seed of its transactions")
+	return command
+}
+
+func consumeCommand() *cobra.Command {
+	var mode string
+	command := role("consume", func(ctx context.Context, pool *pgxpool.Pool, tally *workload.Tally) error {
+		return workload.Consume(ctx, pool, strings.Split(os.Getenv(brokersVariable), ","), workload.Mode(mode), tally)
+	})
+	command.Flags().StringVar(&mode, "mode", string(workload.Single), "inbox mode")
+	return command
+}
+
+func role(name string, play func(context.Context, *pgxpool.Pool, *workload.Tally) error) *cobra.Command {
+	return &cobra.Command{Use: name, Hidden: true, Args: cobra.NoArgs, RunE: func(command *cobra.Command, _ []string) error {
+		tally, err := workload.OpenTally(os.Getenv(tallyVariable))
+		if err != nil {
+			return err
+		}
+		defer tally.Close()
+		pool, err := service.OpenDatabase(command.Context(), os.Getenv(databaseVariable), "chaos "+name)
+		if err != nil {
+			return err
+		}
+		defer service.CloseDatabase(pool)
+		return play(command.Context(), pool, tally)
+	}}
+}
