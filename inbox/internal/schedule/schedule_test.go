@@ -1,20 +1,21 @@
 package schedule
 
 import (
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 
 	"github.com/pgonce/pgonce/inbox/internal/state"
 )
 
 func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
 	t.Parallel()
-	rapid.Check(t, func(t *rapid.T) {
+	for seed := range uint64(300) {
+		random := rand.New(rand.NewPCG(seed, 0))
 		// A job's item is its place within its key.
 		s, now := New[int](state.Policy{}), time.Now()
 		classes := []*Class[int]{s.NewClass(1), s.NewClass(4), s.NewClass(16)}
@@ -56,28 +57,26 @@ func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
 			s.Return(b, nil, now)
 		}
 
-		t.Repeat(map[string]func(*rapid.T){
-			"deliver": func(t *rapid.T) {
-				for range rapid.IntRange(1, 12).Draw(t, "records") {
-					key := strconv.Itoa(rapid.IntRange(0, 4).Draw(t, "key"))
-					s.Add("", key, &Job[int]{Item: sent[key], Class: classes[rapid.IntRange(0, 2).Draw(t, "class")]})
+		for range 60 {
+			switch step := random.IntN(3); {
+			case step == 0:
+				for range 1 + random.IntN(12) {
+					key := strconv.Itoa(random.IntN(5))
+					s.Add("", key, &Job[int]{Item: sent[key], Class: classes[random.IntN(3)]})
 					sent[key]++
 				}
-			},
-			"take": func(*rapid.T) { take() },
-			"return": func(t *rapid.T) {
-				if len(inFlight) > 0 {
-					end(rapid.IntRange(0, len(inFlight)-1).Draw(t, "worker"),
-						rapid.SampledFrom([]outcome{handled, nothingLearned, tooEarly, tooSlow, collided}).Draw(t, "outcome"))
-				}
-			},
-		})
+			case step == 1:
+				take()
+			case len(inFlight) > 0:
+				end(random.IntN(len(inFlight)), []outcome{handled, nothingLearned, tooEarly, tooSlow, collided}[random.IntN(5)])
+			}
+		}
 		for take() || len(inFlight) > 0 {
 			end(0, handled)
 		}
 		require.Equal(t, sent, finished)
 		require.Empty(t, s.queues)
-	})
+	}
 }
 
 func TestDeadlocksShrinkTransactionsAndRunThemOneAtATime(t *testing.T) {
