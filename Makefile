@@ -50,7 +50,7 @@ sandbox:
 		DATABASE_URL=$$TEST_DATABASE_URL KAFKA_BROKERS=$$TEST_KAFKA_BROKERS exec "$${SHELL:-sh}"'
 
 record:
-	cd test/compatibility && go test -count=1 -run 'OnlyGrow|OpensWhole' . -record
+	cd test/compatibility && go test -count=1 -run 'OnlyGrow|OpensWhole|SchemaFile' . -record
 
 # Seeded interleavings of the cursor and of the inbox's scheduler, with no server. A failure names its seed.
 SEEDS ?= 1000000
