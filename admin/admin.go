@@ -3,7 +3,7 @@
 // to one operation ([Admin.Trace]), was anything lost ([Admin.Reconcile],
 // [Admin.Anomalies]), is the set-up sound ([Admin.Doctor]).
 //
-// It only reads and marks rows. The active relay does all sending and a running
+// It only reads and changes rows. The active relay does all sending and a running
 // consumer all applying, so every operation is safe beside them, and its effect
 // waits for them when they are down.
 //
@@ -16,10 +16,14 @@
 // holds no SQL. A new operation has up to three parts:
 //
 //  1. Its statements, as a method of Operator in internal/outboxstore or
-//     internal/inboxstore, whichever owns the table.
+//     internal/inboxstore, whichever owns the table. Parked messages are in both,
+//     so an operation on them is a method of both and of the interface aside in
+//     parked.go. A row type that both return goes in internal/operatordb.
 //  2. A method of [Admin], in a file named after it. parked.go is an example of one
 //     that changes rows, and trace.go of one that reads every database.
-//  3. A command in cmd/relay and a handler in admin/dashboard, which only call that method.
+//  3. A command in cmd/relay or a handler in admin/dashboard, which only call that method.
+//
+// Then `make record` adds the method to the recorded API.
 package admin
 
 import (

@@ -22,7 +22,8 @@ type aside interface {
 	Park(ctx context.Context, sel operatordb.Selector, reason string) (int64, error)
 }
 
-// locate finds the outbox or the inbox that sel is about.
+// locate finds the outbox or the inbox that sel is about, and returns sel in its
+// stored form. Unless readOnly is set, sel must narrow the choice or have All.
 func (a *Admin) locate(ctx context.Context, sel Selector, readOnly bool) (aside, operatordb.Selector, error) {
 	chosen, err := sel.stored()
 	if err == nil && !readOnly {
@@ -45,6 +46,7 @@ func checkLimit(limit int) error {
 
 // Parked lists up to limit (at most 10,000) of the chosen messages that are set
 // aside, without their payloads: the parked ones first, each group oldest first.
+// The others are held, pending, retrying or intercepted, as Message.State says.
 func (a *Admin) Parked(ctx context.Context, sel Selector, limit int) ([]Message, error) {
 	if err := checkLimit(limit); err != nil {
 		return nil, err

@@ -24,7 +24,7 @@ func (w *worker) apply(ctx context.Context) *failure {
 		return f
 	}
 	defer l.Release(ctx)
-	if !w.passOn(&c) {
+	if !w.tellClaimed(&c) {
 		return nil
 	}
 	if f := w.carryOut(ctx, l, &c); f != nil {
@@ -73,9 +73,9 @@ func (w *worker) claim(l *lent.Loan, trip *pgx.Batch, c *claimed) {
 	}
 }
 
-// passOn tells the batch what its claim found, and reports whether the
+// tellClaimed tells the batch what its claim found, and reports whether the
 // transaction may go on.
-func (w *worker) passOn(c *claimed) (goOn bool) {
+func (w *worker) tellClaimed(c *claimed) (goOn bool) {
 	return w.batch.Claimed(func(i int) state.Claimed {
 		it, found := &w.batch.Jobs[i].Item, c.findings[i]
 		it.firstClaimed = found.FirstClaimed
@@ -135,7 +135,7 @@ func (w *worker) setAside(ctx context.Context, j *job) *failure {
 		return f
 	}
 	defer l.Release(ctx)
-	if !w.passOn(&c) {
+	if !w.tellClaimed(&c) {
 		return nil
 	}
 	if j.IfCommitted == state.Parked && j.Verdict.Mismatch {

@@ -4,7 +4,7 @@
 //
 // # A message's states
 //
-// One function, Next in internal/state, makes every transition. The states in
+// One function, state.Next, makes every transition. The states in
 // capitals wait for a worker, which takes one step in one transaction. The others
 // are final, and the source hears of a record only then.
 //
@@ -25,14 +25,19 @@
 //	  idle: no such row    FAILING AGAIN --update the row--> idle, parked
 //
 // A record of an ignored type, or one that the filter knows, is final at once.
-// After each of a key's rows, that key is DUE again.
+// After each of a key's rows, that key is DUE again. An operator sees a postponed
+// message as "retrying".
 //
 // # Where things are
 //
-// Decisions are pure: internal/state says what an event means for one message,
-// and internal/schedule which messages run next and together. All SQL is in
-// pgonce's internal/inboxstore. A worker (worker.go, apply.go, redrive.go) joins
-// the two. So a new failure policy belongs in internal/state/failure.go.
+// Decisions are pure: inbox/internal/state says what an event means for one
+// message, and inbox/internal/schedule which messages run next and together. The
+// SQL is in internal/inboxstore. A worker (worker.go) joins the two: apply.go has
+// its steps for a record from the source, redrive.go those for a row of
+// inbox_aside, and attempt.go runs the handlers for both.
+//
+// A failure policy belongs in inbox/internal/state/failure.go. That package's
+// documentation says how a setting, the time or a stored value gets there.
 //
 // # Claiming
 //
@@ -69,8 +74,10 @@
 //  3. A retry locks the oldest row of a key or nothing, and deletes it in the
 //     handler's transaction. Being held means no more than having an older row.
 //
-// The horizon, below which claims may have been cleaned up, is also read after
-// the claim. A message from below it is parked, since nothing proves it new.
+// # Cleanup
+//
+// The horizon is the time below which claims may have been cleaned up. It too is
+// read after the claim. A message from below it is parked, since nothing proves it new.
 //
 // Cleanup commits a higher horizon before it removes a claim below it, and
 // leaves the claims of rows that are aside.
@@ -79,6 +86,9 @@
 //
 // A handler's error, panic or timeout costs an attempt, counted outside the
 // transaction that failed. An outage, a deadlock, a serialization failure, a
-// shutdown and [RetryAfter] cost none. Where a cap leaves no room in
+// shutdown and [RetryAfter] cost none. A connection that breaks under the handler
+// or the commit costs one from the fifth time in a message's stay in memory.
+//
+// Where Config.MaxFailingKeys or Config.MaxHeldPerKey leaves no room in
 // inbox_aside, the record stays unacknowledged until there is some.
 package inbox

@@ -16,8 +16,8 @@ import (
 // What each cause costs is decided in package state.
 type failure struct {
 	err     error
-	cause   state.Cause
-	suspect *job // nil if unknown
+	cause   state.Cause // state.Handler unless it is set
+	suspect *job        // nil if unknown
 }
 
 func (f *failure) event(chance state.Chance) state.Failed {

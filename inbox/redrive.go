@@ -68,7 +68,7 @@ func (w *worker) applyRow(ctx context.Context, j *job) *failure {
 		return nil
 	case j.Item.route == ignored:
 		w.batch.Tell(j, state.Unwanted{})
-	case !w.passOn(&c):
+	case !w.tellClaimed(&c):
 		return nil
 	}
 	return w.carryOut(ctx, l, &c)

@@ -19,7 +19,7 @@ import (
 const statementTimeout = 10 * time.Second
 
 // worker runs one transaction at a time. It does the I/O that its batch's state
-// calls for, and tells the batch what happened. It decides nothing.
+// calls for, and tells the batch what happened. Package state decides what follows.
 type worker struct {
 	run   *run
 	in    *Inbox

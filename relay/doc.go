@@ -53,7 +53,13 @@
 //   - An event whose key has anything set aside goes behind it. Behind a parked
 //     event it is held.
 //
-// Only the sender adds to its topic's rows. It sends them in passes, each a walk
-// from the oldest row to the newest: with back-off while some fail, and when an
-// operator has retried or discarded a parked one.
+// While a relay is active, only the sender adds to its topic's rows. It sends them
+// in passes, each a walk from the oldest row to the newest: with back-off while some
+// fail, and when an operator has retried or discarded a parked one. An operator who
+// parks an event ends the term, so that the senders start from what is stored.
+//
+// # The rest of a term
+//
+// The active relay also releases scheduled events (scheduled.go) and cleans up
+// the outbox (retention.go).
 package relay

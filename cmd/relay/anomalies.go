@@ -37,9 +37,9 @@ stays in ` + "`relay status`" + ` and in the metrics until you clear it. KIND is
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	flags := cmd.PersistentFlags()
-	flags.Var((*filter)(&n.chosen.Consumer), "consumer", "only this consumer's")
-	flags.Var((*filter)(&n.chosen.Topic), "topic", "only this topic's")
-	flags.Var((*filter)(&n.chosen.BizID), "biz-id", "only the mismatches of this biz ID")
+	flags.Var((*nonEmpty)(&n.chosen.Consumer), "consumer", "only this consumer's")
+	flags.Var((*nonEmpty)(&n.chosen.Topic), "topic", "only this topic's")
+	flags.Var((*nonEmpty)(&n.chosen.BizID), "biz-id", "only the mismatches of this biz ID")
 	n.connections.bindConsumers(flags)
 	cmd.AddCommand(n.listCommand(), n.clearCommand())
 	return cmd

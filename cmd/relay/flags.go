@@ -115,27 +115,27 @@ func (r *timeRange) resolve(ctx context.Context, a *app) (since, until time.Time
 }
 
 func bindSelector(flags *pflag.FlagSet, s *admin.Selector) {
-	flags.Var((*filter)(&s.ID), "id", "only the event with this ID")
-	flags.Var((*filter)(&s.BizID), "biz-id", "only this biz ID")
-	flags.Var((*filter)(&s.Key), "key", "only this key")
-	flags.Var((*filter)(&s.Topic), "topic", "only this topic")
-	flags.Var((*filter)(&s.Source), "source", "only this source")
-	flags.Var((*filter)(&s.Type), "type", "only this type")
+	flags.Var((*nonEmpty)(&s.ID), "id", "only the event with this ID")
+	flags.Var((*nonEmpty)(&s.BizID), "biz-id", "only this biz ID")
+	flags.Var((*nonEmpty)(&s.Key), "key", "only this key")
+	flags.Var((*nonEmpty)(&s.Topic), "topic", "only this topic")
+	flags.Var((*nonEmpty)(&s.Source), "source", "only this source")
+	flags.Var((*nonEmpty)(&s.Type), "type", "only this type")
 	flags.StringVar(&s.Occurrence, "occurrence", "", "only this occurrence of a scheduled event")
 	flags.BoolVar(&s.All, "all", false, "everything that no other flag rules out")
 }
 
-// filter is a flag that refuses to be empty: an unset shell variable would
+// nonEmpty is a flag that refuses to be empty: an unset shell variable would
 // otherwise widen the choice without a word.
-type filter string
+type nonEmpty string
 
-func (*filter) Type() string     { return "string" }
-func (f *filter) String() string { return string(*f) }
+func (*nonEmpty) Type() string     { return "string" }
+func (f *nonEmpty) String() string { return string(*f) }
 
-func (f *filter) Set(text string) error {
+func (f *nonEmpty) Set(text string) error {
 	if text == "" {
 		return errors.New("give a value, or leave the flag out")
 	}
-	*f = filter(text)
+	*f = nonEmpty(text)
 	return nil
 }

@@ -8,6 +8,10 @@
 // go. Then copy trace.go, a short example, to a file named after the command, and
 // add it to rootCommand. Give a flag its variable with flagenv.Bind, print with
 // app.print so that --json works, and list the flags in docs/configuration.md.
+// Then `make record` adds the command to the recorded flags.
+//
+// A subcommand goes in its parent's file instead. One of `relay parked` is added in
+// parkedCommand, and inherits --consumer and the flags that choose messages.
 package main
 
 import (

@@ -43,7 +43,7 @@ func (a *app) parkedCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.PersistentFlags().Var((*filter)(&p.chosen.Consumer), "consumer", "work on this consumer's inbox instead of the outbox")
+	cmd.PersistentFlags().Var((*nonEmpty)(&p.chosen.Consumer), "consumer", "work on this consumer's inbox instead of the outbox")
 	bindSelector(cmd.PersistentFlags(), &p.chosen)
 	cmd.PersistentFlags().Int64Var(&p.chosen.Seq, "seq", 0, "only the inbox's message with this number, for those that share an ID")
 	p.connections.bindConsumers(cmd.PersistentFlags())
@@ -51,7 +51,8 @@ func (a *app) parkedCommand() *cobra.Command {
 	return cmd
 }
 
-// subcommand has cmd open an Admin and call do. It takes an ID as an argument too.
+// subcommand has cmd open an Admin and call do. It also gives cmd an optional
+// argument, which means the same as --id.
 func (p *parked) subcommand(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
 	cmd.Use += " [ID]"
 	cmd.Args = cobra.MaximumNArgs(1)

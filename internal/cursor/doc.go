@@ -36,8 +36,11 @@
 //  1. Now and then, if there are [Cursor.Unproved] gaps, take a transaction id
 //     and pass it to [Cursor.Prove].
 //  2. Read what [Cursor.Next] asks for, on one snapshot.
-//  3. Call [Cursor.Check], then [Cursor.Advance].
-//  4. Once the events have been dealt with, store the [Progress].
+//  3. Call [Cursor.Check], then [Cursor.Advance]. If that is not ok, throw the
+//     events away and read again.
+//  4. With a synchronous standby, wait until it has all that the read saw.
+//  5. Once the events have been dealt with, store the [Progress].
 //
-// After any error, start again with [New] from what is stored.
+// After any error, start again with [New] from what is stored. [ErrReset] is
+// the exception: it says that what is stored is wrong. relay/reader.go is such a loop.
 package cursor

@@ -37,7 +37,7 @@ type Status struct {
 	// Parked waits for an operator. Otherwise the row is due after Delay.
 	Parked bool
 	Delay  time.Duration
-	// NeedsForce says that its identity may have been applied before.
+	// NeedsForce says that its identity may have been applied before. Its column is unprovable.
 	NeedsForce bool
 }
 

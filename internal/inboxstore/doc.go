@@ -6,4 +6,7 @@
 // identity), except in a [Message]. An operation that takes a *pgx.Batch only
 // adds itself to that round trip, and has filled in its results once the round
 // trip is done.
+//
+// The Operator's methods are in operator*.go, and the names of their statements
+// begin with "op". They run through package operatordb.
 package inboxstore

@@ -51,7 +51,7 @@ SELECT (SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside
 		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i)
 FROM (SELECT ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a WHERE consumer = @consumer LIMIT @most::bigint) AS a`
 
-// Count stops each count at most rows.
+// Count counts a consumer's messages that are aside. most limits the rows that each count reads.
 func (o Operator) Count(ctx context.Context, consumer string, most int64) (c Counts, err error) {
 	err = o.DB.Row(ctx, opInboxStatusSQL, pgx.NamedArgs{"consumer": consumer, "most": most},
 		&c.Parked, &c.Retrying, &c.Held, operatordb.Time(&c.LastClaim))

@@ -45,7 +45,8 @@ type Message struct {
 	Payload           []byte
 }
 
-// Messages runs a statement whose columns are a Message's.
+// Messages runs a statement with a column for each field of a Message. They come
+// in the order in which they are scanned here, which is not that of the fields.
 func (s DB) Messages(ctx context.Context, sql string, args pgx.NamedArgs) ([]Message, error) {
 	type row struct {
 		Message
@@ -111,7 +112,8 @@ type Anomalies struct {
 	Kind, GroupSQL, ListSQL, ClearSQL string
 }
 
-// Groups counts those that are not cleared. A table that can be large stops at most for a consumer.
+// Groups counts those that are not cleared. In a table that can be large,
+// most limits the rows that are counted for one consumer.
 func (t Anomalies) Groups(ctx context.Context, most int) ([]AnomalyGroup, error) {
 	return Collect(ctx, t.DB, t.GroupSQL, pgx.NamedArgs{"most": most}, func(g *AnomalyGroup) []any {
 		g.Kind, g.Database = t.Kind, t.DB.Database

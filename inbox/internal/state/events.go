@@ -84,7 +84,8 @@ type Chance float64
 type Cause uint8
 
 const (
-	// Handler is an error, a panic or a timeout: the only cause that always costs an attempt.
+	// Handler is an error, a panic or a timeout. It costs an attempt if the message
+	// was alone in its transaction, unless the handler asked for RetryAfter.
 	Handler Cause = iota
 	// Conflict is a deadlock or the like, which a second try will probably not meet.
 	Conflict
@@ -100,4 +101,5 @@ const (
 )
 
 // IsOutage reports whether other messages would probably fail in the same way.
+// That holds for Outage and every cause that is declared after it.
 func (c Cause) IsOutage() bool { return c >= Outage }

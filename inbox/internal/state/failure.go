@@ -33,6 +33,7 @@ func (p *Progress) failed(e Failed, policy *Policy) {
 	case p.State != Queued && p.State != Loaded || e.Cause == Stall:
 		p.Wait = minDelay // no handler has run, and other keys go first
 	case e.Cause == Outage:
+		// It costs nothing, and the worker pauses before its next batch.
 	case e.Cause == Disconnect:
 		if p.disconnects++; p.disconnects >= maxDisconnects {
 			p.handlerFailed(e, policy)
@@ -41,19 +42,22 @@ func (p *Progress) failed(e Failed, policy *Policy) {
 		if p.conflicts++; p.conflicts < maxConflicts {
 			p.Wait = 1 + time.Duration(float64(e.Chance)*float64(backOff(2*time.Millisecond, 2, p.conflicts, 500*time.Millisecond, 0)))
 		} else {
-			p.condemn(Verdict{Reason: e.Reason, Delay: quickWait})
+			p.sendAside(Verdict{Reason: e.Reason, Delay: quickWait})
 		}
 	case e.Cause == ServerTrouble:
 		// It may be this message alone that fills the disk, or that writes to
 		// some other, read-only server. In a true outage it cannot be set aside either.
 		if p.Tries++; p.Tries >= quickTries {
-			p.condemn(Verdict{Reason: e.Reason, Delay: 2 * quickWait})
+			p.sendAside(Verdict{Reason: e.Reason, Delay: 2 * quickWait})
 		}
 	default:
 		p.handlerFailed(e, policy)
 	}
 }
 
+// handlerFailed charges an attempt, unless the handler asked for RetryAfter. Then
+// the message is parked, waits in memory, or goes to inbox_aside to wait there.
+// Conflict and ServerTrouble do not come here, so they never park a message.
 func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 	p.Tries++
 	var delay time.Duration
@@ -61,7 +65,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 		delay = max(*e.RetryAfter, minDelay)
 	} else {
 		if p.Attempts++; e.Permanent || p.Attempts >= policy.MaxAttempts {
-			p.condemn(Verdict{Reason: e.Reason, Park: true, hopeless: e.Permanent})
+			p.sendAside(Verdict{Reason: e.Reason, Park: true, hopeless: e.Permanent})
 			return
 		}
 		delay = backOff(policy.RetryDelay, 3, p.Attempts, max(maxDelay, policy.RetryDelay), e.Chance)
@@ -69,7 +73,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 	if p.Tries < quickTries && delay <= quickWait {
 		p.Wait = delay
 	} else {
-		p.condemn(Verdict{Reason: e.Reason, Delay: delay})
+		p.sendAside(Verdict{Reason: e.Reason, Delay: delay})
 	}
 }
 

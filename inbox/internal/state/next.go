@@ -22,7 +22,7 @@ func Next(p Progress, event Event, policy *Policy) Progress {
 	p.IfCommitted = Queued
 	switch e := event.(type) {
 	case Unusable:
-		p.condemn(Verdict{Reason: e.Reason, Park: true, hopeless: true})
+		p.sendAside(Verdict{Reason: e.Reason, Park: true, hopeless: true})
 	case Unwanted:
 		if p.State == Loaded {
 			p.IfCommitted = Ignored // its row must be deleted first
@@ -69,7 +69,7 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 		p.State = Rewound
 		return
 	case e.Mismatch && policy.ParkMismatches:
-		p.condemn(mismatch)
+		p.sendAside(mismatch)
 	case e.Mismatch:
 		p.IfCommitted = Mismatch
 		return
@@ -77,7 +77,7 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 		p.IfCommitted = Duplicate
 		return
 	case e.TooOld:
-		p.condemn(tooOld)
+		p.sendAside(tooOld)
 	case p.Verdict.Mismatch:
 		// The other payload's claim was rolled back, so this one is new after all.
 		p.requeue()
@@ -86,6 +86,7 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 
 	switch {
 	case !ownTurn && (p.State == Failing || p.State == FailingAgain):
+		// It has just got its verdict. IfCommitted is not final, so this transaction rolls back.
 	case e.KeyFull:
 		p.Wait, p.StoppedBy, p.ShareLimit = CapWait, MaxHeldPerKey, 1
 	case ownTurn && p.Verdict.Park:
@@ -125,8 +126,9 @@ func (p *Progress) refused(e TooManyKeys) {
 	}
 }
 
-// condemn sends a message to inbox_aside, or leaves it there.
-func (p *Progress) condemn(v Verdict) {
+// sendAside makes the next step store the message in inbox_aside, or update its row
+// there. The verdict says whether it is parked or retried later.
+func (p *Progress) sendAside(v Verdict) {
 	p.Verdict = v
 	if p.State == Loaded {
 		p.State = FailingAgain

@@ -1,5 +1,18 @@
 // Package state is the state machine of one message. [Next] makes every
 // transition, and does no I/O. Package inbox has the diagram.
+//
+// # Adding a failure policy
+//
+// The rule goes in failure.go, where a Verdict with Park set parks the message.
+// What the rule needs comes from outside:
+//
+//   - A setting is a field of inbox.Config, which newRun in inbox/run.go copies to [Policy].
+//   - The time and random numbers are fields of an event, as in [TooManyKeys], since
+//     this package reads no clock. inbox/failure.go makes the [Failed] event.
+//   - A [Progress] ends when its message goes to inbox_aside, and each retry from
+//     there starts a new one. What must last needs a column, written through
+//     inboxstore.Status and read back through inboxstore.Row and [RowRead]. An
+//     operator's retry resets the attempts in SQL, in inboxstore.Operator.Retry.
 package state
 
 import "time"
@@ -23,7 +36,7 @@ const (
 	Idle
 	// Rewound must come again from its source, because the database may have gone back.
 	Rewound
-	// Postponed is in inbox_aside, and will be retried from there.
+	// Postponed is in inbox_aside, and will be retried from there. Operators see it as "retrying".
 	Postponed
 	// Applied has had its handler's writes committed.
 	Applied
@@ -53,8 +66,9 @@ func (s State) String() string { return names[s] }
 // Final reports whether this process has no more to do with the message.
 func (s State) Final() bool { return s >= Idle }
 
-// Progress is all that is known of how a message has fared. The zero value is a
-// message that has just arrived.
+// Progress is how a message has fared in this process. The zero value is a
+// message that has just arrived. A row of inbox_aside brings back only what
+// RowRead has.
 type Progress struct {
 	State State
 	// IfCommitted is the final state that the open transaction will give it.
@@ -72,7 +86,8 @@ type Progress struct {
 	ShareLimit int
 
 	// Attempts counts the failures that count against Policy.MaxAttempts. Tries
-	// counts its handler's failures in this process, the free ones too.
+	// counts its handler's failures in this process, also those that cost no
+	// attempt, but not conflicts. For a row of inbox_aside it starts at quickTries.
 	Attempts, Tries int
 
 	conflicts, disconnects int
@@ -91,12 +106,15 @@ type Verdict struct {
 	// Park waits for an operator. Otherwise the next attempt comes after Delay.
 	Park  bool
 	Delay time.Duration
-	// NeedsForce says that its identity may have been applied before.
+	// NeedsForce says that its identity may have been applied before. The
+	// table and package admin call that "unprovable".
 	NeedsForce bool
 	// Mismatch says that it has been, with another payload.
 	Mismatch bool
 
-	hopeless bool // running the handler again cannot help
+	// hopeless says that running the handler again cannot help. Without it, a message
+	// that MaxFailingKeys keeps out goes back to its handler, even if Park is set.
+	hopeless bool
 }
 
 // Cap is a limit on what inbox_aside holds.
