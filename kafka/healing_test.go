@@ -189,7 +189,9 @@ func TestHealingResumesAfterTheGroupsOffsetsHaveExpired(t *testing.T) {
 	s.sendUnder("d", "d") // Partition 1 has this key.
 	s.run()
 	s.awaitWords("a b c d")
-	require.Equal(t, "1", s.text(`SELECT next_offset::text FROM {schema}.inbox_place WHERE partition = 1`))
+	testenv.Eventually(t, "its place to be stored", func() bool {
+		return s.text(`SELECT next_offset::text FROM {schema}.inbox_place WHERE partition = 1`) == "1"
+	})
 }
 
 func TestHealingWorksBehindPgBouncer(t *testing.T) {

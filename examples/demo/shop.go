@@ -137,11 +137,30 @@ func (s *shop) rewind(ctx context.Context) error {
 		return err
 	}
 	defer admin.Close()
-	// Kafka refuses until it has seen the group's last member leave.
-	_, err = backoff.Retry(ctx, func() (struct{}, error) { return struct{}{}, admin.DeleteConsumerGroup(s.ordersName) },
-		backoff.WithBackOff(backoff.NewConstantBackOff(200*time.Millisecond)), backoff.WithMaxElapsedTime(patience))
+	partitions, err := kafka.GroupLag(ctx, kafka.Config{Brokers: s.servers.Brokers}, s.ordersName, s.ordersName)
 	if err != nil {
-		return fmt.Errorf("delete the stock service's offsets: %w", err)
+		return err
+	}
+	// Deleting the group would not do: the service would resume from the place in its database.
+	starts := map[int32]sarama.OffsetAndMetadata{}
+	for _, p := range partitions {
+		starts[int32(p.Partition)] = sarama.OffsetAndMetadata{LeaderEpoch: -1}
+	}
+	// Kafka refuses until it has seen the group's last member leave.
+	_, err = backoff.Retry(ctx, func() (any, error) {
+		answer, err := admin.AlterConsumerGroupOffsets(s.ordersName, map[string]map[int32]sarama.OffsetAndMetadata{s.ordersName: starts}, nil)
+		if err != nil {
+			return nil, err
+		}
+		for _, refusal := range answer.Errors[s.ordersName] {
+			if !errors.Is(refusal, sarama.ErrNoError) {
+				return nil, refusal
+			}
+		}
+		return nil, nil
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(200*time.Millisecond)), backoff.WithMaxElapsedTime(patience))
+	if err != nil {
+		return fmt.Errorf("reset the stock service's offsets: %w", err)
 	}
 	return nil
 }

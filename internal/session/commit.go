@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -39,6 +40,13 @@ func Send(ctx context.Context, conn *pgx.Conn, statements string) (values []stri
 	if wire.IsClosed() || wire.IsBusy() {
 		return nil, errors.New("the connection is closed or has a query unfinished")
 	}
+	if tracer := tracerOf(conn); tracer != nil && strings.Contains(statements, CommitSQL) {
+		// The pool's owner sees a commit as pgx itself would show it.
+		ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: "commit"})
+		defer func() {
+			tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{CommandTag: pgconn.NewCommandTag("COMMIT"), Err: err})
+		}()
+	}
 	wire.Frontend().SendQuery(&pgproto3.Query{String: statements})
 	if err := wire.Frontend().Flush(); err != nil {
 		_ = conn.Close(ctx)
@@ -65,6 +73,17 @@ func Send(ctx context.Context, conn *pgx.Conn, statements string) (values []stri
 			return values, failure
 		}
 	}
+}
+
+// tracerOf keeps its answer with the connection, because Config makes a deep copy.
+func tracerOf(conn *pgx.Conn) pgx.QueryTracer {
+	const key = "pgonce.tracer"
+	kept := conn.PgConn().CustomData()
+	if _, known := kept[key]; !known {
+		kept[key] = conn.Config().Tracer
+	}
+	tracer, _ := kept[key].(pgx.QueryTracer)
+	return tracer
 }
 
 // abandon closes a connection whose answer is overdue. A server process that

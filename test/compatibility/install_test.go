@@ -18,8 +18,6 @@ import (
 // A user's module, outside the checkout, holds the README's two programs.
 func TestTheREADMEsCodeRunsThroughAnInstalledRelay(t *testing.T) {
 	t.Parallel()
-	// The programs name their topic and group, so the routes take turns on a broker of their own.
-	brokers := testenv.OwnKafka(t, stack.KafkaOptions{}).Brokers()
 	for name, publish := range map[string]func(*testing.T, module.Version, string) []string{"zip": asProxy, "git": asRepository} {
 		t.Run(name, func(t *testing.T) {
 			version := module.Version{Path: modulePath, Version: "v0.0.1-" + strings.ReplaceAll(testenv.Name(), "_", "")}
@@ -34,7 +32,8 @@ func TestTheREADMEsCodeRunsThroughAnInstalledRelay(t *testing.T) {
 			run(t, scratch, env, "go", "install", "-mod=mod", "./...")
 			require.Contains(t, run(t, "", nil, filepath.Join(bin, "relay"), "version"), version.Version)
 
-			placeOrder(t, bin, brokers, "order-"+name)
+			// The programs name their topic and group, so each route needs a broker of its own.
+			placeOrder(t, bin, testenv.OwnKafka(t, stack.KafkaOptions{}).Brokers(), "order-"+name)
 		})
 	}
 }
