@@ -47,6 +47,7 @@
 // # A log that changes
 //
 // A position carries the topic's ID and the leader epoch of the record before it.
+// An offset that came without one, as from a reset, gets the current leader's.
 // Before a reader starts, both are checked against the partition's leader, as are
 // the log's two ends. What is lost is written to inbox_skipped in the transaction
 // that moves the place past it. A running reader that finds its offset gone

@@ -1,29 +1,45 @@
 package kafka
 
 import (
+	"math/rand/v2"
 	"testing"
+	"unicode"
 
 	"github.com/IBM/sarama"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
-	"pgregory.net/rapid"
 
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
+// randomText is often empty, and not always valid UTF-8.
+func randomText(random *rand.Rand) string {
+	var text []byte
+	for range oneOf(random, 0, 1, random.IntN(40)) {
+		text = append(text, oneOf(random, "a", "Z", " ", "\x00", "é", "\xff", string(random.Int32N(unicode.MaxRune)))...)
+	}
+	return string(text)
+}
+
+func randomMessage(random *rand.Rand) *message.Message {
+	m := &message.Message{UUID: randomText(random), Metadata: message.Metadata{}, Payload: oneOf(random, nil, []byte(randomText(random)))}
+	for range random.IntN(6) {
+		m.Metadata[oneOf(random, randomText(random), oneOf(random, wire.Key, wire.BizID, wire.WatermillID))] = randomText(random)
+	}
+	if m.Metadata[wire.WatermillID] == "" {
+		// Watermill would send it as a second, empty UUID.
+		delete(m.Metadata, wire.WatermillID)
+	}
+	return m
+}
+
 func TestEncoderAgreesWithWatermillsMarshaler(t *testing.T) {
 	t.Parallel()
-	metadata := rapid.MapOf(rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{wire.Key, wire.BizID, wire.WatermillID})), rapid.String())
-	anyMessage := rapid.Custom(func(t *rapid.T) *message.Message {
-		m := &message.Message{UUID: rapid.String().Draw(t, "uuid"), Metadata: metadata.Draw(t, "metadata"), Payload: rapid.SliceOf(rapid.Byte()).Draw(t, "payload")}
-		if m.Metadata[wire.WatermillID] == "" {
-			// Watermill would send it as a second, empty UUID.
-			delete(m.Metadata, wire.WatermillID)
+	forSeeds(t, 500, func(random *rand.Rand) {
+		messages := make([]*message.Message, random.IntN(10))
+		for i := range messages {
+			messages[i] = randomMessage(random)
 		}
-		return m
-	})
-	rapid.Check(t, func(t *rapid.T) {
-		messages := rapid.SliceOf(anyMessage).Draw(t, "messages")
 		c := encoders.Get().(*encoder)
 		defer c.release()
 		for i, e := range c.encode(messages) {

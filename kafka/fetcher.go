@@ -64,13 +64,7 @@ func (f *fetcher) run(ctx context.Context) {
 		f.mu.Unlock()
 		f.apply(changes)
 		for poll.Err() == nil {
-			for _, fetch := range f.client.PollFetches(poll) {
-				for _, topic := range fetch.Topics {
-					for _, fetched := range topic.Partitions {
-						f.dispatch(topic, fetched)
-					}
-				}
-			}
+			f.dispatchPoll(f.client.PollFetches(poll))
 		}
 		endPoll()
 	}
@@ -92,6 +86,26 @@ func (f *fetcher) apply(changes map[place.Partition]*reader) {
 	f.client.AddConsumePartitions(added)
 }
 
+// dispatchPoll handles truncations before any records. On finding one, the client
+// reads on in the new log, and a poll lists those records ahead of the error. A
+// reader that took them would end at a position that is valid in the new log, so
+// the next reader's start would find nothing to report.
+func (f *fetcher) dispatchPoll(fetches kgo.Fetches) {
+	fetches.EachError(func(topic string, number int32, err error) {
+		_, truncated := errors.AsType[*kgo.ErrDataLoss](err)
+		if r := f.current[place.Partition{Topic: topic, Number: number}]; truncated && r != nil {
+			r.expectNoMore(err)
+		}
+	})
+	for _, fetch := range fetches {
+		for _, topic := range fetch.Topics {
+			for _, fetched := range topic.Partitions {
+				f.dispatch(topic, fetched)
+			}
+		}
+	}
+}
+
 func (f *fetcher) dispatch(topic kgo.FetchTopic, fetched kgo.FetchPartition) {
 	r := f.current[place.Partition{Topic: topic.Topic, Number: fetched.Partition}]
 	if r != nil {
@@ -104,10 +118,10 @@ func (f *fetcher) dispatch(topic kgo.FetchTopic, fetched kgo.FetchPartition) {
 	err := fetched.Err
 	_, truncated := errors.AsType[*kgo.ErrDataLoss](err)
 	switch {
-	case err == nil || isAny(err, context.Canceled, kgo.ErrClientClosed):
+	case err == nil || truncated || isAny(err, context.Canceled, kgo.ErrClientClosed):
 	case errors.Is(err, kerr.UnknownTopicID):
 		f.member.interrupt(fmt.Errorf("topic %s: %w", topic.Topic, err))
-	case truncated || errors.Is(err, kerr.OffsetOutOfRange):
+	case errors.Is(err, kerr.OffsetOutOfRange):
 		// The next reader's start works out what is lost, and says so.
 		if r != nil {
 			r.expectNoMore(err)

@@ -144,3 +144,13 @@ func TestLoudWhenTheRoleMayNotStorePlaces(t *testing.T) {
 	defer cancel()
 	require.ErrorContains(t, s.inbox().Run(ctx, source), s.sql(`GRANT SELECT, INSERT, UPDATE ON "{schema}".inbox_place`))
 }
+
+func TestPlaceGetsALeaderEpochBeforeAnyRecordIsRead(t *testing.T) {
+	t.Parallel()
+	s := sharedSpeller(t, 1)
+	s.send("a b c")
+	s.reset(3)
+	s.run()
+	s.awaitSaved("3")
+	require.Equal(t, "true", s.text(`SELECT (leader_epoch >= 0)::text FROM {schema}.inbox_place`))
+}

@@ -47,6 +47,18 @@ func atOffset(offset int64) place.Position {
 	return place.Position{Offset: offset, LeaderEpoch: unknownLeaderEpoch}
 }
 
+// precedes reports whether a is earlier than b by its offset, and not later by
+// its leader epoch.
+//
+// The offset alone is not enough. Say a backup has the place (100, epoch 1), an
+// election cuts the log to 80, and the consumer commits (90, epoch 2). After a
+// restore the new records 80 to 89 must be read again, and only the place leads
+// there. Nor is the epoch enough: one from adoptLeaderEpoch can be later than
+// those of the records that follow it.
+func precedes(a, b place.Position) bool {
+	return a.Offset < b.Offset && (b.LeaderEpoch == unknownLeaderEpoch || a.LeaderEpoch <= b.LeaderEpoch)
+}
+
 // resumption is where to read a partition, and what is lost before that point.
 type resumption struct {
 	place.Place
@@ -86,7 +98,7 @@ func resume(p place.Partition, topicID string, stored *place.Place, committed *c
 		r.Position = atOffset(0)
 	case stored != nil:
 		r.Position, r.First, r.applied = stored.Position, stored.First, stored.Offset
-		if committed != nil && committed.Offset < stored.Offset {
+		if committed != nil && precedes(committed.Position, stored.Position) {
 			r.Position = committed.Position
 		}
 	case committed != nil && keepsPlaces:
@@ -103,6 +115,8 @@ func resume(p place.Partition, topicID string, stored *place.Place, committed *c
 // logBounds is what a partition's leader says of its log.
 type logBounds struct {
 	start, end int64
+	// leaderEpoch is the current one.
+	leaderEpoch int32
 	// epochEnd is where the leader epoch of the position in question ends. Its
 	// Offset is negative if the leader has never heard of that epoch.
 	epochEnd place.Position
@@ -129,5 +143,17 @@ func (r *resumption) fit(log logBounds) {
 			lose(place.Retention, first, log.start-first)
 		}
 		r.Position = atOffset(log.start)
+	}
+	r.adoptLeaderEpoch(log.leaderEpoch)
+}
+
+// adoptLeaderEpoch gives the current leader epoch to a position that has none,
+// as after an operator's reset. Without one, a log that is truncated and grows
+// past the offset again would look unchanged. The record before the position may
+// be from an earlier epoch. That raises no false alarm, because in an intact log
+// a later epoch never ends sooner. Nothing can be truncated before offset 0.
+func (r *resumption) adoptLeaderEpoch(current int32) {
+	if r.LeaderEpoch == unknownLeaderEpoch && r.Offset > 0 {
+		r.LeaderEpoch = current
 	}
 }

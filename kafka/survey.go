@@ -159,7 +159,7 @@ func (s *survey) fitToLogs(ctx context.Context) {
 			if !asked {
 				epochEnd = atOffset(math.MaxInt64)
 			}
-			r.fit(logBounds{start: starts[p].Offset, end: ends[p].Offset, epochEnd: epochEnd})
+			r.fit(logBounds{start: starts[p].Offset, end: ends[p].Offset, leaderEpoch: s.leaderEpochs[p], epochEnd: epochEnd})
 			continue
 		case r.StartAt == nil:
 			r.Position = atOffset(starts[p].Offset)
@@ -169,6 +169,7 @@ func (s *survey) fitToLogs(ctx context.Context) {
 			r.Position = ends[p]
 		}
 		r.First = r.Offset
+		r.adoptLeaderEpoch(s.leaderEpochs[p])
 	}
 }
 

@@ -16,8 +16,9 @@ type Partition struct {
 type Position struct {
 	// Offset is that of the next record to read.
 	Offset int64
-	// LeaderEpoch is that of the record before, or -1 if unknown. With it, the
-	// broker can tell whether its log has been truncated since.
+	// LeaderEpoch is that of the record before or, failing that, of the leader
+	// that confirmed the offset. It is -1 if unknown. With it, the broker can tell
+	// whether its log has been truncated since.
 	LeaderEpoch int32
 }
 
