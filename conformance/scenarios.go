@@ -58,8 +58,8 @@ func tombstones(w *world) error {
 	return w.finish()
 }
 
-// An operation that is enqueued twice has two event IDs and two of the
-// broker's, and only its biz ID to show that it is one.
+// An operation that is enqueued twice gets two event IDs, and two message IDs from
+// the broker. Only the biz ID shows that both are the same operation.
 func duplicates(w *world) error {
 	w.startRelay(nil)
 	w.startConsumer(nil)

@@ -21,8 +21,8 @@ import (
 	"github.com/pgonce/pgonce/relay"
 )
 
-// patience outlasts the minute for which some brokers keep a lost member's place.
-const patience = 2 * time.Minute
+// waitLimit bounds each wait. Some brokers take a minute to notice that a member has died.
+const waitLimit = 2 * time.Minute
 
 const (
 	createEffectsSQL = `CREATE TABLE {schema}.effect (seq bigint GENERATED ALWAYS AS IDENTITY, key text NOT NULL, n integer NOT NULL)`
@@ -98,7 +98,7 @@ func (w *world) close() error {
 	for _, stop := range w.stops {
 		stop()
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(w.ctx), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(w.ctx), waitLimit)
 	defer cancel()
 	_, err := w.pool.Exec(ctx, w.sql(dropSchemaSQL))
 	return err
@@ -106,7 +106,7 @@ func (w *world) close() error {
 
 func (w *world) err() error { return context.Cause(w.ctx) }
 
-// must fails the world on an error, and reports whether it is still sound.
+// must fails the scenario on an error, and reports whether it has had no failure yet.
 func (w *world) must(doing string, err error) bool {
 	if err != nil {
 		w.fail(fmt.Errorf("%s: %w", doing, err))
@@ -115,10 +115,10 @@ func (w *world) must(doing string, err error) bool {
 }
 
 func (w *world) await(what string, cond func() bool) {
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	for w.err() == nil && !cond() && pace.Sleep(w.ctx, 25*time.Millisecond) {
 		if time.Now().After(deadline) {
-			w.fail(fmt.Errorf("gave up after %s waiting for %s", patience, what))
+			w.fail(fmt.Errorf("gave up after %s waiting for %s", waitLimit, what))
 		}
 	}
 }

@@ -73,7 +73,7 @@ func (m *member) storePlaces(ctx context.Context, readers []*reader) error {
 	var moves []place.Move
 	var movers []*reader
 	for _, r := range readers {
-		if position := r.ledger.position(); r.lease.Epoch != epoch {
+		if position := r.progress.position(); r.lease.Epoch != epoch {
 			r.stop(place.ErrRewound)
 		} else if position != r.stored {
 			moves, movers = append(moves, place.Move{Partition: r.start.Partition, Position: position, Lease: r.lease}), append(movers, r)
@@ -100,7 +100,7 @@ func (m *member) commitOffsets(ctx context.Context, readers []*reader) (failure 
 	offsets := map[string]map[int32]kgo.EpochOffset{}
 	movers := map[place.Partition]*reader{}
 	for _, r := range readers {
-		if position := r.ledger.position(); position != r.committed {
+		if position := r.progress.position(); position != r.committed {
 			setIn(offsets, r.start.Partition, kgo.EpochOffset{Epoch: position.LeaderEpoch, Offset: position.Offset})
 			movers[r.start.Partition] = r
 		}

@@ -37,7 +37,7 @@ type cluster struct {
 }
 
 type pool struct {
-	flow  *flow
+	sizer *requestSizer
 	slots chan struct{}
 	idle  []*conn // guarded by cluster.mu
 }
@@ -68,7 +68,7 @@ func (c *cluster) pool(addr string) *pool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.pools[addr] == nil {
-		c.pools[addr] = &pool{flow: newFlow(), slots: make(chan struct{}, connsPerBroker)}
+		c.pools[addr] = &pool{sizer: newRequestSizer(), slots: make(chan struct{}, connsPerBroker)}
 	}
 	return c.pools[addr]
 }

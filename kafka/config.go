@@ -147,15 +147,11 @@ func (c *Config) sarama(life context.Context) (*sarama.Config, error) {
 	s.Consumer.Group.Rebalance.GroupStrategies = []sarama.BalanceStrategy{
 		sarama.NewBalanceStrategyRange(), sarama.NewBalanceStrategyRoundRobin(), sarama.NewBalanceStrategySticky(),
 	}
-	setSessionTimeout(s, defaultSessionTimeout)
-	return s, c.SASL.apply(life, s)
-}
-
-func setSessionTimeout(s *sarama.Config, timeout time.Duration) {
 	group := &s.Consumer.Group
-	group.Session.Timeout = timeout
-	group.Heartbeat.Interval = min(timeout/4, time.Second)
+	group.Session.Timeout = defaultSessionTimeout
+	group.Heartbeat.Interval = time.Second
 	// The broker answers a join only when every member has drained or expired.
-	group.Rebalance.Timeout = max(timeout, drainTimeout) + 5*time.Second
+	group.Rebalance.Timeout = defaultSessionTimeout + 5*time.Second
 	s.Net.ReadTimeout = group.Rebalance.Timeout + 5*time.Second
+	return s, c.SASL.apply(life, s)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/IBM/sarama"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/place"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -34,8 +35,8 @@ type consumption struct {
 	deliver func(context.Context, []inbox.Record)
 	log     *slog.Logger
 
-	// owed counts the records whose Done has not been called.
-	owed atomic.Int64
+	// awaitingDone counts the records whose Done has not been called.
+	awaitingDone atomic.Int64
 	// joined is set once the source has joined its group, and started once it has begun to read a partition.
 	joined, started atomic.Bool
 	// reach is the watch's last result, membership the group's, and starting
@@ -44,8 +45,8 @@ type consumption struct {
 	// retrying is the last error that the client is retrying by itself. It reports
 	// no recovery, so one counts as over when it has not been repeated for a while.
 	retrying atomic.Pointer[datedError]
-	// complaints spaces out the log lines of all four, and storing those about checkpoints.
-	complaints, storing pace.Trouble
+	// warnings limits how often the errors above are logged. storing does so for failed checkpoints.
+	warnings, storing pace.Trouble
 
 	mu sync.Mutex
 	// readable are the topics that exist and are not forbidden.
@@ -79,8 +80,8 @@ func (c *consumption) ready() error {
 	return nil
 }
 
-func (c *consumption) complain(err error) {
-	if c.complaints.Fail(err) {
+func (c *consumption) warnRetrying(err error) {
+	if c.warnings.Fail(err) {
 		c.log.Warn("cannot read from Kafka; retrying", "error", err)
 	}
 }
@@ -89,11 +90,12 @@ func (c *consumption) complain(err error) {
 func (c *consumption) noteRetry(err error) {
 	err = explainFranz(err)
 	c.retrying.Store(&datedError{err: err, at: time.Now()})
-	c.complain(err)
+	c.warnRetrying(err)
 }
 
-// hopeless reports whether err is a mistake in the settings, met at the start.
-func (c *consumption) hopeless(err error) bool {
+// misconfigured reports whether err is a mistake in the settings that should end
+// Consume. Once the source has worked, the same error is retried: it may be a password that is being changed.
+func (c *consumption) misconfigured(err error) bool {
 	return !c.joined.Load() && isAny(err, ErrAccessDenied, sarama.ErrInvalidSessionTimeout, sarama.ErrInvalidGroupId) ||
 		!c.started.Load() && schema.Misconfigured(err)
 }
@@ -117,11 +119,11 @@ func (c *consumption) run(parent, deadline context.Context) error {
 			err = fmt.Errorf("%w (keep SourceConfig.SessionTimeout within the broker's limits)", err)
 		}
 		err = fmt.Errorf("consume as group %q: %w", c.group, err)
-		if c.hopeless(err) {
+		if c.misconfigured(err) {
 			return err
 		}
 		c.membership.Fail(err)
-		c.complain(err)
+		c.warnRetrying(err)
 		if time.Since(began) > time.Minute {
 			waits.Reset()
 		}
@@ -147,14 +149,15 @@ func (c *consumption) attempt(ctx, deadline context.Context) error {
 	}
 	life, cut := pace.Linger(ctx, shutdownTimeout)
 	defer cut()
-	// A rollback on a silent database can outlast the deadline, and then ends by itself.
-	_, err := abandonable(deadline, func() (struct{}, error) {
+	// A rollback on a database that does not answer can outlast the deadline. Consume
+	// must return on time, so the member is then left to end by itself.
+	_, err := detach.Call(deadline, 0, func() (struct{}, error) {
 		return struct{}{}, newMember(c, interrupt).run(ctx, life, cut, topics)
 	})
 	return err
 }
 
-// watch asks for the topics' metadata until ctx ends or the answer is hopeless.
+// watch asks for the topics' metadata until ctx ends or the answer shows a mistake in the settings.
 // It has a connection of its own, so that the clients' retries hide no stall.
 func (c *consumption) watch(ctx context.Context) error {
 	cluster := newCluster(c.config)
@@ -166,22 +169,22 @@ func (c *consumption) watch(ctx context.Context) error {
 		if err != nil {
 			err = fmt.Errorf("reach Kafka: %w", err)
 		} else {
-			err = c.survey(response, missing)
+			err = c.updateReadable(response, missing)
 		}
 		wait := metadataAge
 		switch {
 		case ctx.Err() != nil:
 			return nil
-		case c.hopeless(err):
+		case c.misconfigured(err):
 			return err
 		case err != nil:
 			c.reach.Fail(err)
-			c.complain(err)
+			c.warnRetrying(err)
 			wait = waits.NextBackOff()
 		default:
 			c.reach.Clear()
 			waits.Reset()
-			if c.ready() == nil && c.complaints.Clear() {
+			if c.ready() == nil && c.warnings.Clear() {
 				c.log.Info("reading from Kafka again")
 			}
 		}
@@ -191,9 +194,9 @@ func (c *consumption) watch(ctx context.Context) error {
 	}
 }
 
-// survey updates the readable topics, and fails if there are none. It logs a
-// topic when it enters missing.
-func (c *consumption) survey(response *sarama.MetadataResponse, missing map[string]bool) error {
+// updateReadable notes which topics can be read, and fails if none can. It logs a
+// topic when it goes missing, and remembers in missing which ones it has logged.
+func (c *consumption) updateReadable(response *sarama.MetadataResponse, missing map[string]bool) error {
 	var readable []string
 	for _, topic := range c.options.Topics {
 		_, err := topicIn(response, topic)

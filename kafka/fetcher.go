@@ -128,7 +128,7 @@ func (f *fetcher) dispatch(topic kgo.FetchTopic, fetched kgo.FetchPartition) {
 		}
 	default:
 		f.member.noteRetry(fmt.Errorf("fetch %s/%d: %w", topic.Topic, fetched.Partition, err))
-		// After this error alone, the client would never ask again, nor repeat it.
+		// The client reports this error once and then stops fetching the partition. A new reader tries again.
 		if _, fatal := errors.AsType[*kgo.ErrDecompressTooLarge](err); fatal && r != nil {
 			r.expectNoMore(err)
 		}

@@ -14,7 +14,7 @@ func TestLoudWhenATruncationAndTheNewLogArriveInOnePoll(t *testing.T) {
 	f := &fetcher{member: &member{}, current: map[place.Partition]*reader{}}
 	add := func(number int32) *reader {
 		// A reader that is paused already makes no call to the client.
-		r := &reader{member: f.member, ledger: newLedger(inEpoch(100, 1)), paused: true}
+		r := &reader{member: f.member, progress: newProgress(inEpoch(100, 1)), paused: true}
 		f.current[place.Partition{Topic: "events", Number: number}] = r
 		return r
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/pgonce/pgonce/internal/place"
 )
 
-// leaveTimeout bounds leaving the group, which is only a courtesy.
+// leaveTimeout bounds leaving the group. If that fails, the group drops the member after its session timeout.
 const leaveTimeout = 2 * time.Second
 
 // member is one membership of the group, through any number of rebalances.
@@ -57,7 +57,8 @@ func newMember(c *consumption, interrupt context.CancelCauseFunc) *member {
 	}
 }
 
-// run returns why the membership ended. Its connections last for life, which cut ends.
+// run returns why the membership ended. Its connections stay open until the
+// context life ends, which is after ctx. Calling cut ends life at once.
 func (m *member) run(ctx, life context.Context, cut func(), topics []string) (err error) {
 	if m.fetcher, err = newFetcher(life, m); err != nil {
 		return err
@@ -86,8 +87,9 @@ func (m *member) run(ctx, life context.Context, cut func(), topics []string) (er
 	loops.Go(func() { m.keepCheckpointing(ctx) })
 	m.listen(ctx)
 
-	// Closing the client would release the partitions too, but only after a join
-	// that is under way, which a cooperative member reads on through.
+	// Closing the client would release the partitions too, but it first waits for
+	// any join that is under way. A cooperative member still has its partitions during
+	// a join, so that wait could use up the time to save their progress.
 	m.stopReading(life, m.unassign(func(place.Partition) bool { return true }), true)
 	defer time.AfterFunc(leaveTimeout, cut).Stop()
 	m.client.Close()
@@ -124,12 +126,12 @@ func (m *member) listen(ctx context.Context) {
 			if !ok {
 				return
 			}
-			if err = explainFranz(ended.Err); m.hopeless(err) {
+			if err = explainFranz(ended.Err); m.misconfigured(err) {
 				m.interrupt(err)
 				return
 			}
 			m.membership.Fail(err)
-			m.complain(err)
+			m.warnRetrying(err)
 		})
 	}
 }
@@ -149,7 +151,7 @@ func (m *member) assign(ctx context.Context, added map[string][]int32) {
 	m.joined.Store(true)
 	m.membership.Clear()
 	m.log.Debug("joined the consumer group", "partitions", len(m.assigned))
-	nudge(m.toStart)
+	wake(m.toStart)
 }
 
 func (m *member) shareBuffer() {

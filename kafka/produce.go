@@ -22,41 +22,41 @@ const (
 	requestOverhead = 600
 )
 
-// send returns when each lane is empty or stopped. Brokers are served in parallel.
-func (p *Publisher) send(ctx context.Context, topic string, leaders []string, lanes []*lane) {
-	byLeader := map[string][]*lane{}
-	for _, l := range lanes {
-		if int(l.partition) >= len(leaders) || leaders[l.partition] == "" {
-			l.stop(topic, sarama.ErrLeaderNotAvailable)
+// send returns when each queue is empty or stopped. Brokers are served in parallel.
+func (p *Publisher) send(ctx context.Context, topic string, leaders []string, queues []*partitionQueue) {
+	byLeader := map[string][]*partitionQueue{}
+	for _, q := range queues {
+		if int(q.partition) >= len(leaders) || leaders[q.partition] == "" {
+			q.stop(topic, sarama.ErrLeaderNotAvailable)
 			continue
 		}
-		byLeader[leaders[l.partition]] = append(byLeader[leaders[l.partition]], l)
+		byLeader[leaders[q.partition]] = append(byLeader[leaders[q.partition]], q)
 	}
 	var brokers sync.WaitGroup
-	for addr, led := range byLeader {
-		s := &shipment{
-			cluster: p.cluster, flow: p.cluster.pool(addr).flow, addr: addr, topic: topic, lanes: led,
+	for addr, queuesOfBroker := range byLeader {
+		s := &brokerCall{
+			cluster: p.cluster, sizer: p.cluster.pool(addr).sizer, addr: addr, topic: topic, queues: queuesOfBroker,
 			reconnects: pace.Backoff(10*time.Millisecond, time.Second),
 		}
 		brokers.Go(func() {
 			var err error
-			for err == nil && slices.ContainsFunc(led, (*lane).pending) {
+			for err == nil && slices.ContainsFunc(queuesOfBroker, (*partitionQueue).pending) {
 				err = s.sendNext(ctx)
 			}
-			for _, l := range led {
-				l.stop(topic, err)
+			for _, q := range queuesOfBroker {
+				q.stop(topic, err)
 			}
 		})
 	}
 	brokers.Wait()
 }
 
-// shipment is what one call sends to one broker, a request at a time.
-type shipment struct {
+// brokerCall is what one call sends to one broker, a request at a time.
+type brokerCall struct {
 	cluster     *cluster
-	flow        *flow
+	sizer       *requestSizer
 	addr, topic string
-	lanes       []*lane
+	queues      []*partitionQueue
 
 	// took is how long the last answer took, or zero before the first.
 	took time.Duration
@@ -65,14 +65,14 @@ type shipment struct {
 	reconnects *backoff.ExponentialBackOff
 }
 
-// sendNext sends one request. An error stops all the lanes.
-func (s *shipment) sendNext(ctx context.Context) error {
+// sendNext sends one request. An error stops all the queues.
+func (s *brokerCall) sendNext(ctx context.Context) error {
 	budget, err := s.awaitTurn(ctx)
 	if err != nil {
 		return err
 	}
-	request, aboard, size := s.pack(min(budget, cmp.Or(s.cluster.config.MaxRequestBytes, budget)))
-	if len(aboard) == 0 {
+	request, included, size := s.pack(min(budget, cmp.Or(s.cluster.config.MaxRequestBytes, budget)))
+	if len(included) == 0 {
 		return nil
 	}
 	var (
@@ -89,17 +89,17 @@ func (s *shipment) sendNext(ctx context.Context) error {
 	_, unencodable := errors.AsType[sarama.PacketEncodingError](err)
 	switch {
 	case err == nil:
-		s.settle(response, aboard, size, time.Since(began))
+		s.settle(response, included, size, time.Since(began))
 		return nil
 	case began.IsZero():
 		// There was no connection, which says nothing about the request.
 	case unencodable && size > largestRequestBytes:
-		aboard[0].settle(s.topic, &sarama.ProduceResponseBlock{Err: sarama.ErrMessageSizeTooLarge})
+		included[0].settle(s.topic, &sarama.ProduceResponseBlock{Err: sarama.ErrMessageSizeTooLarge})
 		return nil
 	case isHangUp(err):
-		return s.afterHangUp(ctx, aboard, size, err)
+		return s.afterHangUp(ctx, included, size, err)
 	case isAny(err, errSilent, context.DeadlineExceeded):
-		s.flow.timedOut(size)
+		s.sizer.timedOut(size)
 	}
 	return err
 }
@@ -107,10 +107,10 @@ func (s *shipment) sendNext(ctx context.Context) error {
 // awaitTurn waits out the broker's throttle time, and returns the size of a full
 // request. It fails with pace.ErrBusy if ctx would end in the middle of that
 // request: the broker might store it all the same, and the retry would repeat it.
-func (s *shipment) awaitTurn(ctx context.Context) (budget int, err error) {
+func (s *brokerCall) awaitTurn(ctx context.Context) (budget int, err error) {
 	deadline, bounded := ctx.Deadline()
 	for {
-		budget, pause := s.flow.next(time.Now())
+		budget, pause := s.sizer.next(time.Now())
 		needed := 2 * s.took // The next request may be twice as large.
 		if pause == 0 {
 			if bounded && s.took > 0 && time.Until(deadline) < needed {
@@ -119,7 +119,8 @@ func (s *shipment) awaitTurn(ctx context.Context) (budget int, err error) {
 			return budget, nil
 		}
 		tooLate := bounded && time.Until(deadline) < pause+needed+time.Second
-		// A call with answers to report returns at once. One without has to wait, or its caller would spin.
+		// If the pause outlasts ctx, a call that has had an answer returns at once to report
+		// it. One that has had none waits, or its caller would retry in a tight loop.
 		if !tooLate || s.took == 0 {
 			select {
 			case <-time.After(pause):
@@ -135,35 +136,35 @@ func (s *shipment) awaitTurn(ctx context.Context) (budget int, err error) {
 	}
 }
 
-// pack makes a request with one batch from each lane, until budget is used up.
-// An event over the budget travels alone, and alone takes the blame.
-func (s *shipment) pack(budget int) (_ *sarama.ProduceRequest, aboard []*lane, size int) {
+// pack makes a request with one batch from each queue, until budget is used up.
+// An event over the budget gets a request to itself, so that no other fails if the broker refuses it.
+func (s *brokerCall) pack(budget int) (_ *sarama.ProduceRequest, included []*partitionQueue, size int) {
 	request := &sarama.ProduceRequest{Version: 8, RequiredAcks: sarama.WaitForAll, Timeout: int32(replicaTimeout / time.Millisecond)}
 	codec := s.cluster.config.codec()
 	size = requestOverhead
-	for _, l := range s.lanes {
-		batch, batchSize := l.nextBatch(budget - size)
-		if batch == nil || size+batchSize > budget && len(aboard) > 0 {
+	for _, q := range s.queues {
+		batch, batchSize := q.nextBatch(budget - size)
+		if batch == nil || size+batchSize > budget && len(included) > 0 {
 			continue
 		}
 		batch.Codec, batch.CompressionLevel = codec, sarama.CompressionLevelDefault
-		request.AddBatch(s.topic, l.partition, batch)
-		aboard, size = append(aboard, l), size+batchSize
+		request.AddBatch(s.topic, q.partition, batch)
+		included, size = append(included, q), size+batchSize
 	}
-	return request, aboard, size
+	return request, included, size
 }
 
-func (s *shipment) settle(response *sarama.ProduceResponse, aboard []*lane, size int, took time.Duration) {
+func (s *brokerCall) settle(response *sarama.ProduceResponse, included []*partitionQueue, size int, took time.Duration) {
 	s.took, s.hangUps = took, 0
 	s.reconnects.Reset()
-	s.flow.answered(time.Now(), size, took, response.ThrottleTime)
-	if config := s.cluster.config; response.ThrottleTime > 0 && s.flow.throttled.Fail(pace.ErrBusy) {
+	s.sizer.answered(time.Now(), size, took, response.ThrottleTime)
+	if config := s.cluster.config; response.ThrottleTime > 0 && s.sizer.throttled.Fail(pace.ErrBusy) {
 		config.Logger.Warn("Kafka throttles the publisher, so events go out late; raise the client's produce quota",
 			"broker", s.addr, "client_id", config.ClientID, "pause", response.ThrottleTime)
 	}
-	for _, l := range aboard {
-		if l.settle(s.topic, response.GetBlock(s.topic, l.partition)); errors.Is(l.err, sarama.ErrRequestTimedOut) {
-			s.flow.timedOut(size) // The link between the replicas may be the narrow one.
+	for _, q := range included {
+		if q.settle(s.topic, response.GetBlock(s.topic, q.partition)); errors.Is(q.err, sarama.ErrRequestTimedOut) {
+			s.sizer.timedOut(size) // The replicas may be slow to copy this much.
 		}
 	}
 }
@@ -172,19 +173,19 @@ func (s *shipment) settle(response *sarama.ProduceResponse, aboard []*lane, size
 //
 // Hanging up is how a broker refuses a request over its limit, and also how it
 // dies. Nothing tells the two apart for certain, so no event is rejected here.
-func (s *shipment) afterHangUp(ctx context.Context, aboard []*lane, size int, cause error) error {
+func (s *brokerCall) afterHangUp(ctx context.Context, included []*partitionQueue, size int, cause error) error {
 	if s.hangUps++; s.hangUps == 1 {
 		return nil // The connection may only have been stale. The next is a new one.
 	}
 	if size <= smallestRequestBytes {
 		return cause
 	}
-	s.flow.hungUp(time.Now(), size)
-	if l := aboard[0]; len(aboard) == 1 && l.sent == 1 {
+	s.sizer.hungUp(time.Now(), size)
+	if q := included[0]; len(included) == 1 && q.sent == 1 {
 		err := fmt.Errorf("publish to topic %q: broker %s hangs up on one event of about %d bytes, so its key waits; "+
 			"raise the broker's socket.request.max.bytes, or set KAFKA_MAX_REQUEST_BYTES (Config.MaxRequestBytes) to its limit to park such events",
 			s.topic, s.addr, size)
-		l.failFirst(err, err)
+		q.failFirst(err, err)
 	}
 	if !pace.Sleep(ctx, s.reconnects.NextBackOff()) {
 		return cause

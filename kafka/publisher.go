@@ -82,29 +82,29 @@ func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*
 	defer encoding.release()
 	entries := encoding.encode(messages)
 	markOversized(entries, p.cluster.config.MaxRequestBytes)
-	lanes := split(entries, p.cluster.config.partitioner()(topic), len(leaders), results)
-	p.send(ctx, topic, leaders, lanes)
+	queues := split(entries, p.cluster.config.partitioner()(topic), len(leaders), results)
+	p.send(ctx, topic, leaders, queues)
 
-	var stale []*lane
-	for _, l := range lanes {
-		if l.err != nil {
+	var stale []*partitionQueue
+	for _, q := range queues {
+		if q.err != nil {
 			p.forget(topic)
-			if ctx.Err() == nil && l.worthResending() {
-				stale = append(stale, l)
+			if ctx.Err() == nil && q.worthResending() {
+				stale = append(stale, q)
 			}
 		}
 	}
 	if len(stale) > 0 {
 		moved, err := p.leaders(ctx, topic)
-		for _, l := range stale {
-			l.err = err
+		for _, q := range stale {
+			q.err = err
 		}
 		if err == nil {
 			p.send(ctx, topic, moved, stale)
 		}
 	}
-	for _, l := range lanes {
-		l.abandon()
+	for _, q := range queues {
+		q.failRemaining()
 	}
 	return results
 }

@@ -8,6 +8,8 @@ import (
 
 	"github.com/IBM/sarama"
 	"github.com/xdg-go/scram"
+
+	"github.com/pgonce/pgonce/internal/detach"
 )
 
 // SASL authenticates connections if Mechanism is set. Its files are read again
@@ -146,28 +148,9 @@ func (t *tokenSource) Token() (_ *sarama.AccessToken, err error) {
 	case t.sasl.TokenProvider != nil:
 		ctx, cancel := context.WithTimeout(t.life, networkTimeout)
 		defer cancel()
-		if token, err = abandonable(ctx, func() (string, error) { return t.sasl.TokenProvider(ctx) }); err != nil {
+		if token, err = detach.Call(ctx, 0, func() (string, error) { return t.sasl.TokenProvider(ctx) }); err != nil {
 			return nil, fmt.Errorf("get an OAUTHBEARER token: %w", err)
 		}
 	}
 	return &sarama.AccessToken{Token: strings.TrimSpace(token), Extensions: t.sasl.Extensions}, nil
-}
-
-// abandonable returns when fn does or ctx is done, leaving fn to end by itself.
-func abandonable[T any](ctx context.Context, fn func() (T, error)) (T, error) {
-	var (
-		value, zero T
-		done        = make(chan error, 1)
-	)
-	go func() {
-		var err error
-		value, err = fn()
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return value, err
-	case <-ctx.Done():
-		return zero, context.Cause(ctx)
-	}
 }

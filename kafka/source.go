@@ -121,8 +121,9 @@ func (s *Source) Consume(ctx context.Context, consumer string, deliver func(cont
 	deadline, cancel := pace.Linger(ctx, shutdownTimeout)
 	defer cancel()
 	err := c.run(ctx, deadline)
-	// Only a handler that outlasted an earlier rebalance can still owe a call.
-	for ctx.Err() != nil && c.owed.Load() > 0 && pace.Sleep(deadline, 10*time.Millisecond) {
+	// Each reader has waited for its own records. But a handler that outlasted an
+	// earlier rebalance may still be running, and has yet to call Done.
+	for ctx.Err() != nil && c.awaitingDone.Load() > 0 && pace.Sleep(deadline, 10*time.Millisecond) {
 	}
 	return err
 }

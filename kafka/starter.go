@@ -31,12 +31,12 @@ func (m *member) keepStarting(ctx context.Context) {
 		}
 		m.checkpoint(ctx, ended, true)
 		if err := m.start(ctx, idle); err != nil && ctx.Err() == nil {
-			if err = fmt.Errorf("find where to read: %w", err); m.hopeless(err) {
+			if err = fmt.Errorf("find where to read: %w", err); m.misconfigured(err) {
 				m.interrupt(err)
 				return
 			}
 			m.starting.Fail(err)
-			m.complain(err)
+			m.warnRetrying(err)
 		}
 		// Also after a success, since a reader may end as soon as it has started.
 		pace.Sleep(ctx, waits.NextBackOff())
@@ -67,7 +67,7 @@ func (m *member) checkTopicIDs(ctx context.Context) {
 	if len(known) == 0 {
 		return
 	}
-	// A failure is for the watch to report.
+	// An error is ignored here, because consumption.watch reports an unreachable cluster.
 	if s, err := newSurvey(ctx, m.client, topicsOf(known)); err == nil {
 		for p, id := range known {
 			if now := s.topicIDs[p.Topic]; now != "" && now != id {
@@ -111,7 +111,8 @@ func (m *member) start(ctx context.Context, idle []*assignment) error {
 		s.partitions[p] = resume(p, s.topicIDs[p.Topic], known, commits[p], m.store != nil)
 		s.partitions[p].StartAt = startTimes[p.Topic]
 	}
-	// The log is measured last, so that no position above is newer than its end.
+	// The log is measured last. Otherwise a position that was saved in between could
+	// lie beyond the measured end, which would look like a truncation.
 	s.fitToLogs(ctx)
 	if len(s.partitions) == 0 {
 		return explainFranz(s.failure)
@@ -198,7 +199,7 @@ func (m *member) launch(a *assignment, start place.Place, group place.Group, lea
 	ctx, stop := context.WithCancelCause(ctx)
 	r := &reader{
 		member: m, start: start, storedUnder: group, lease: lease, stop: stop, ended: make(chan struct{}),
-		ledger: newLedger(start.Position), stored: start.Position, committed: atOffset(-1),
+		progress: newProgress(start.Position), stored: start.Position, committed: atOffset(-1),
 	}
 	a.reader = r
 	m.fetcher.add(r)
@@ -208,7 +209,7 @@ func (m *member) launch(a *assignment, start place.Place, group place.Group, lea
 			m.log.Debug("stopped reading a partition", "topic", start.Topic, "partition", start.Number, "reason", cause)
 		}
 		close(r.ended)
-		nudge(m.toStart)
+		wake(m.toStart)
 	}()
 }
 

@@ -88,7 +88,7 @@ func readFile(field, path string) ([]byte, error) {
 	return content, nil
 }
 
-// dialer opens sarama's connections, and closes them when life ends.
+// dialer opens connections to brokers, and closes them when life ends.
 type dialer struct {
 	life context.Context
 	tls  TLS

@@ -12,6 +12,7 @@ import (
 
 	"github.com/IBM/sarama"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -101,7 +102,7 @@ func administer[T any](ctx context.Context, config Config, topics []string, fn f
 		return none, err
 	}
 	settings.Metadata.AllowAutoTopicCreation = false
-	result, err := abandonable(ctx, func() (_ T, err error) {
+	result, err := detach.Call(ctx, 0, func() (_ T, err error) {
 		// sarama would try the bootstrap addresses at random, waiting out each silent one.
 		if a.client, err = sarama.NewClient([]string{a.cluster.responsive()}, settings); err != nil {
 			return none, err
@@ -112,6 +113,9 @@ func administer[T any](ctx context.Context, config Config, topics []string, fn f
 		}
 		return fn(a)
 	})
+	if errors.Is(err, detach.ErrLeftRunning) {
+		return none, context.Cause(ctx)
+	}
 	return result, explain(err)
 }
 

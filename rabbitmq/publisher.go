@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -35,8 +36,8 @@ type Publisher struct {
 	config Config
 	open   context.Context
 	close  context.CancelFunc
-	// A call has a channel to itself, so a return or an exception is about its
-	// message. A nil entry is the right to open one.
+	// channels are those that no call is using. A call has one to itself, so a
+	// returned message or an error on it is that call's. Whoever takes a nil opens one.
 	channels chan *channel
 
 	mu   sync.Mutex
@@ -89,26 +90,19 @@ func (p *Publisher) publish(topic string, m *message.Message) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// The client's calls take no notice of a context. One that outlasts ctx
-	// keeps its channel, which bounds what waits for a blocked server.
-	done := make(chan error, 1)
-	go func() {
-		var err error
+	// The client's calls take no notice of a context. One that outlasts ctx keeps its
+	// channel until it ends, so at most maxChannels calls wait for a blocked server.
+	_, err := detach.Call(ctx, 0, func() (_ struct{}, err error) {
+		defer func() { p.channels <- ch }()
 		if ch == nil || ch.IsClosed() {
 			ch, err = p.openChannel()
 		}
 		if err == nil {
 			err = ch.send(topic, m)
 		}
-		p.channels <- ch
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+		return struct{}{}, err
+	})
+	return err
 }
 
 func (p *Publisher) connection() (_ *amqp.Connection, err error) {

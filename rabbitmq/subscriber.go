@@ -19,8 +19,9 @@ import (
 // Subscriber is watermill-amqp's Subscriber with the settings that keep order.
 // Give it to inbox.FromSubscriber.
 //
-// Each connection gets a new one of those, because its own reconnection races
-// with its subscriptions, and only closing it frees an unanswered message.
+// Each connection gets a new watermill-amqp Subscriber, because that type's own
+// reconnection races with its subscriptions, and only closing it frees an
+// unanswered message.
 type Subscriber struct {
 	config  Config
 	group   string
@@ -129,7 +130,7 @@ func (s *Subscriber) connect(ctx context.Context, topic string) (*wmamqp.Subscri
 	if len(queue) > maxShortString {
 		return nil, fmt.Errorf("rabbitmq: the queue's name %q is over %d bytes: shorten the topic or the group", queue, maxShortString)
 	}
-	// With dialling over once this returns, the stock subscriber cannot reconnect.
+	// Dialling ends when this function returns, so watermill-amqp cannot reconnect by itself.
 	dialling, dialled := context.WithCancel(ctx)
 	defer dialled()
 	config := wmamqp.NewDurablePubSubConfig(s.config.URL, wmamqp.GenerateQueueNameConstant(queue))

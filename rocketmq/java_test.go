@@ -44,6 +44,7 @@ func TestBesideJavaClientsAndBehindTheProxy(t *testing.T) {
 		answer := func(topic string, payload []byte) (err error) {
 			testenv.Eventually(t, "the proxy's answer", func() bool {
 				err = publisher.Publish(topic, message.NewMessage("id", payload))
+				// The client gives the broker's code only in the error's text.
 				return err == nil || strings.Contains(err.Error(), "CODE: 13")
 			})
 			return err

@@ -19,7 +19,7 @@ import (
 const (
 	sendTimeout = 10 * time.Second
 	// A broker answers a frame of over 16 MiB by cutting the connection, which
-	// fails every message on it and blames none.
+	// fails every message on it without saying which was too large.
 	maxMessageBytes = 15 << 20
 	maxHeaderBytes  = 1<<15 - 1
 )

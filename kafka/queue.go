@@ -22,46 +22,46 @@ const (
 
 var errBehindRejected = errors.New("not sent: an earlier event of its key was rejected")
 
-// lane is what one call has still to send to one partition, in order.
-type lane struct {
+// partitionQueue is what one call has still to send to one partition, in order.
+type partitionQueue struct {
 	partition int32
-	queue     []*entry
+	entries   []*entry
 	// limit is the most records that the next batch may hold, and sent the number in the last.
 	limit, sent int
-	// err is the failure that stopped the lane.
+	// err is the failure that stopped the queue.
 	err error
 }
 
-// split deals entries to their partitions.
-func split(entries []entry, partitioner sarama.Partitioner, partitions int, results []error) []*lane {
+// split puts each entry in the queue of its key's partition.
+func split(entries []entry, partitioner sarama.Partitioner, partitions int, results []error) []*partitionQueue {
 	var key sarama.ByteEncoder
 	keyed := &sarama.ProducerMessage{Key: &key}
-	byPartition := make([]*lane, partitions)
-	var lanes []*lane
+	byPartition := make([]*partitionQueue, partitions)
+	var queues []*partitionQueue
 	for i := range entries {
 		e := &entries[i]
 		e.result, key = &results[i], e.record.Key
 		partition, _ := partitioner.Partition(keyed, int32(partitions)) // Hashing bytes cannot fail.
-		l := byPartition[partition]
-		if l == nil {
-			l = &lane{partition: partition, limit: len(entries), queue: make([]*entry, 0, len(entries)/partitions+1)}
-			byPartition[partition], lanes = l, append(lanes, l)
+		q := byPartition[partition]
+		if q == nil {
+			q = &partitionQueue{partition: partition, limit: len(entries), entries: make([]*entry, 0, len(entries)/partitions+1)}
+			byPartition[partition], queues = q, append(queues, q)
 		}
-		l.queue = append(l.queue, e)
+		q.entries = append(q.entries, e)
 	}
-	return lanes
+	return queues
 }
 
 // nextBatch returns as much of the head of the queue as fits in room, and its
 // size, or nil. The first record is taken even if it does not fit.
-func (l *lane) nextBatch(room int) (_ *sarama.RecordBatch, size int) {
-	for l.pending() && l.queue[0].invalid != nil {
-		l.rejectFirst(l.queue[0].invalid)
+func (q *partitionQueue) nextBatch(room int) (_ *sarama.RecordBatch, size int) {
+	for q.pending() && q.entries[0].invalid != nil {
+		q.rejectFirst(q.entries[0].invalid)
 	}
-	if !l.pending() {
+	if !q.pending() {
 		return nil, 0
 	}
-	candidates := l.queue[:min(l.limit, len(l.queue))]
+	candidates := q.entries[:min(q.limit, len(q.entries))]
 	records := make([]*sarama.Record, 0, len(candidates))
 	size = batchOverhead
 	for i, e := range candidates {
@@ -71,28 +71,28 @@ func (l *lane) nextBatch(room int) (_ *sarama.RecordBatch, size int) {
 		e.record.OffsetDelta = int64(i)
 		records, size = append(records, &e.record), size+e.size
 	}
-	l.sent = len(records)
+	q.sent = len(records)
 	now := time.Now()
 	return &sarama.RecordBatch{
-		Version: 2, Records: records, LastOffsetDelta: int32(l.sent - 1),
+		Version: 2, Records: records, LastOffsetDelta: int32(q.sent - 1),
 		FirstTimestamp: now, MaxTimestamp: now,
 		PartitionLeaderEpoch: -1, ProducerID: -1, ProducerEpoch: -1, FirstSequence: -1,
 	}, size
 }
 
 // settle applies the broker's answer to the last batch.
-func (l *lane) settle(topic string, block *sarama.ProduceResponseBlock) {
+func (q *partitionQueue) settle(topic string, block *sarama.ProduceResponseBlock) {
 	switch answer := refusalIn(block); {
 	case answer == nil:
-		l.queue, l.limit = l.queue[l.sent:], max(l.limit, 2*l.sent)
+		q.entries, q.limit = q.entries[q.sent:], max(q.limit, 2*q.sent)
 	case !isAny(answer, sarama.ErrMessageSizeTooLarge, sarama.ErrMessageSetSizeTooLarge, sarama.ErrInvalidRecord):
-		l.stop(topic, answer)
-	case l.sent > 1:
-		l.limit = l.sent / 2
+		q.stop(topic, answer)
+	case q.sent > 1:
+		q.limit = q.sent / 2
 	case errors.Is(answer, sarama.ErrInvalidRecord):
-		l.rejectFirst(fmt.Errorf("topic %q: %w", topic, answer))
+		q.rejectFirst(fmt.Errorf("topic %q: %w", topic, answer))
 	default:
-		l.rejectFirst(fmt.Errorf("about %d bytes are too many for topic %q; raise its max.message.bytes: %w", l.queue[0].size, topic, answer))
+		q.rejectFirst(fmt.Errorf("about %d bytes are too many for topic %q; raise its max.message.bytes: %w", q.entries[0].size, topic, answer))
 	}
 }
 
@@ -118,15 +118,15 @@ func refusalIn(block *sarama.ProduceResponseBlock) error {
 }
 
 // rejectFirst has the first entry parked, and withholds the rest of its key.
-func (l *lane) rejectFirst(reason error) {
-	l.failFirst(fmt.Errorf("%w: %w", relay.ErrRejected, reason), errBehindRejected)
+func (q *partitionQueue) rejectFirst(reason error) {
+	q.failFirst(fmt.Errorf("%w: %w", relay.ErrRejected, reason), errBehindRejected)
 }
 
 // failFirst takes the first entry and the rest of its key out of the queue, so that other keys go on.
-func (l *lane) failFirst(reason, reasonOfRest error) {
-	first := l.queue[0]
+func (q *partitionQueue) failFirst(reason, reasonOfRest error) {
+	first := q.entries[0]
 	*first.result = reason
-	l.queue = slices.DeleteFunc(l.queue[1:], func(e *entry) bool {
+	q.entries = slices.DeleteFunc(q.entries[1:], func(e *entry) bool {
 		behind := string(e.record.Key) == string(first.record.Key)
 		if behind {
 			*e.result = reasonOfRest
@@ -135,24 +135,24 @@ func (l *lane) failFirst(reason, reasonOfRest error) {
 	})
 }
 
-// pending reports whether the lane has something to send.
-func (l *lane) pending() bool { return l.err == nil && len(l.queue) > 0 }
+// pending reports whether the queue has something to send.
+func (q *partitionQueue) pending() bool { return q.err == nil && len(q.entries) > 0 }
 
-func (l *lane) stop(topic string, err error) {
-	if l.pending() {
-		l.err = topicError(topic, err)
+func (q *partitionQueue) stop(topic string, err error) {
+	if q.pending() {
+		q.err = topicError(topic, err)
 	}
 }
 
-// worthResending reports whether fresh metadata and a fresh connection may mend the lane.
-func (l *lane) worthResending() bool {
-	return isHangUp(l.err) ||
-		isAny(l.err, sarama.ErrNotLeaderForPartition, sarama.ErrLeaderNotAvailable, sarama.ErrUnknownTopicOrPartition, syscall.ECONNREFUSED)
+// worthResending reports whether fresh metadata and a fresh connection may get past the queue's error.
+func (q *partitionQueue) worthResending() bool {
+	return isHangUp(q.err) ||
+		isAny(q.err, sarama.ErrNotLeaderForPartition, sarama.ErrLeaderNotAvailable, sarama.ErrUnknownTopicOrPartition, syscall.ECONNREFUSED)
 }
 
-// abandon fails whatever is left.
-func (l *lane) abandon() {
-	for _, e := range l.queue {
-		*e.result = l.err
+// failRemaining gives the queue's error to each entry that was not acknowledged.
+func (q *partitionQueue) failRemaining() {
+	for _, e := range q.entries {
+		*e.result = q.err
 	}
 }

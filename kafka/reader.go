@@ -29,9 +29,9 @@ const (
 // reader moves one partition's records to the inbox, from one starting position
 // on. To go back, it ends, and the member starts another.
 type reader struct {
-	member *member
-	start  place.Place
-	ledger *ledger
+	member   *member
+	start    place.Place
+	progress *progress
 	// stop ends the context under which the records are delivered.
 	stop context.CancelCauseFunc
 	// ended is closed once the reader no longer waits for any record.
@@ -75,13 +75,13 @@ func (r *reader) run(ctx context.Context) {
 	r.member.fetcher.remove(r)
 	r.mu.Lock()
 	r.waiting, r.noMore = nil, context.Cause(ctx)
-	r.setPaused(false) // A pause would outlive this reader.
+	r.setPaused(false) // The client would keep the partition paused for the next reader.
 	r.mu.Unlock()
 
 	timeout := time.After(drainTimeout)
-	for r.ledger.state().records > 0 {
+	for r.progress.state().records > 0 {
 		select {
-		case <-r.ledger.changed:
+		case <-r.progress.changed:
 		case <-timeout:
 			r.member.log.Warn("giving up a partition whose records are still being handled; they will come again",
 				"topic", r.start.Topic, "partition", r.start.Number)
@@ -96,9 +96,9 @@ func (r *reader) read(ctx context.Context) error {
 	for {
 		select {
 		case <-ctx.Done():
-		case <-r.ledger.changed:
+		case <-r.progress.changed:
 		}
-		state := r.ledger.state()
+		state := r.progress.state()
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
@@ -128,7 +128,7 @@ func (r *reader) receive(records []*kgo.Record) {
 		r.waiting, r.waitingBytes = append(r.waiting, f), r.waitingBytes+f.size
 	}
 	r.pauseIfFull()
-	nudge(r.ledger.changed)
+	wake(r.progress.changed)
 }
 
 // expectNoMore has the reader end once what it holds is done. Those records may
@@ -139,13 +139,13 @@ func (r *reader) expectNoMore(reason error) {
 	if r.noMore == nil {
 		r.noMore = reason
 		r.setPaused(true)
-		nudge(r.ledger.changed)
+		wake(r.progress.changed)
 	}
 }
 
 // take adds to batch as many waiting records as the bounds allow. One always fits
 // when none is outstanding. It fails if there will never be another.
-func (r *reader) take(batch []inbox.Record, state ledgerState) ([]inbox.Record, error) {
+func (r *reader) take(batch []inbox.Record, state progressState) ([]inbox.Record, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.noMore != nil && len(r.waiting) == 0 && state.records == 0 {
@@ -157,22 +157,22 @@ func (r *reader) take(batch []inbox.Record, state ledgerState) ([]inbox.Record, 
 		r.waitingBytes -= r.waiting[n].size
 	}
 	// The closures must not hold the reader, which a stuck handler would keep alive.
-	ledger, owed := r.ledger, &r.member.owed
-	lines := ledger.open(r.waiting[:n])
-	for i := range lines {
-		record, line := r.waiting[i].record, &lines[i]
+	progress, awaitingDone := r.progress, &r.member.awaitingDone
+	deliveries := progress.open(r.waiting[:n])
+	for i := range deliveries {
+		record, delivery := r.waiting[i].record, &deliveries[i]
 		if r.waiting[i].marker {
-			ledger.finish(line, nil)
+			progress.finish(delivery, nil)
 			continue
 		}
 		record.Done = func(err error) {
-			if ledger.finish(line, err) {
-				owed.Add(-1)
+			if progress.finish(delivery, err) {
+				awaitingDone.Add(-1)
 			}
 		}
 		batch = append(batch, record)
 	}
-	owed.Add(int64(len(batch)))
+	awaitingDone.Add(int64(len(batch)))
 	clear(r.waiting[:n])
 	if n == len(r.waiting) {
 		r.waiting = r.waiting[:0]
@@ -184,7 +184,7 @@ func (r *reader) take(batch []inbox.Record, state ledgerState) ([]inbox.Record, 
 }
 
 func (r *reader) pauseIfFull() {
-	bytes := r.waitingBytes + r.ledger.state().bytes
+	bytes := r.waitingBytes + r.progress.state().bytes
 	r.setPaused(r.noMore != nil || len(r.waiting) >= maxWaiting || int64(bytes) >= r.member.share.Load())
 }
 

@@ -12,8 +12,8 @@ const (
 	firstRequestBytes    = 256 << 10
 	smallestRequestBytes = 8 << 10
 	largestRequestBytes  = 8 << 20
-	// requestTime is how long a full request should take, with the pause that it
-	// earns under a quota. Several fit into the 30 seconds that the relay gives a call.
+	// requestTime is how long a full request should take, with the pause that a
+	// quota imposes after it. Several fit into the 30 seconds that the relay gives a call.
 	requestTime = 8 * time.Second
 	// longestSilence caps the wait for an answer to one large event on a narrow link.
 	longestSilence = time.Minute
@@ -21,8 +21,8 @@ const (
 	ceilingAge = 10 * time.Second
 )
 
-// flow learns how much one broker takes in a request, and when. All topics share it.
-type flow struct {
+// requestSizer learns how much one broker takes in a request, and when. All topics share it.
+type requestSizer struct {
 	mu sync.Mutex
 	// budget is the size of a full request. Only a single event may exceed it.
 	budget int
@@ -35,13 +35,13 @@ type flow struct {
 	throttled pace.Trouble
 }
 
-func newFlow() *flow { return &flow{budget: firstRequestBytes} }
+func newRequestSizer() *requestSizer { return &requestSizer{budget: firstRequestBytes} }
 
 // next returns the most bytes for the next request, and how long to wait before it.
-func (f *flow) next(now time.Time) (budget int, pause time.Duration) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.budget, max(f.pauseEnds.Sub(now), 0)
+func (s *requestSizer) next(now time.Time) (budget int, pause time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.budget, max(s.pauseEnds.Sub(now), 0)
 }
 
 // silenceAllowed is how long no byte may move before a request is given up.
@@ -53,42 +53,42 @@ func silenceAllowed(size, budget int) time.Duration {
 }
 
 // answered sizes the next request to take requestTime at this one's speed. It
-// grows to twice this one at most, because a quota lets a burst pass before it bites.
-func (f *flow) answered(now time.Time, size int, took, throttle time.Duration) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if ends := now.Add(throttle); ends.After(f.pauseEnds) {
-		f.pauseEnds = ends
+// grows to twice this one at most, because a broker throttles only after a first burst.
+func (s *requestSizer) answered(now time.Time, size int, took, throttle time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if ends := now.Add(throttle); ends.After(s.pauseEnds) {
+		s.pauseEnds = ends
 	}
 	cost := max(took+throttle, requestTime/2)
 	fitting := int(float64(size) * float64(requestTime) / float64(cost))
 	if cost > requestTime {
-		f.shrinkTo(fitting)
+		s.shrinkTo(fitting)
 		return
 	}
-	if now.Before(f.ceilingEnds) {
-		fitting = min(fitting, f.ceiling)
+	if now.Before(s.ceilingEnds) {
+		fitting = min(fitting, s.ceiling)
 	}
-	f.budget = max(f.budget, min(fitting, largestRequestBytes))
+	s.budget = max(s.budget, min(fitting, largestRequestBytes))
 }
 
 // timedOut shrinks by much, as each further try may take long and make duplicates.
-func (f *flow) timedOut(size int) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.shrinkTo(size / 8)
+func (s *requestSizer) timedOut(size int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.shrinkTo(size / 8)
 }
 
 // hungUp halves a request that may be over the broker's limit. Without the
 // ceiling, every second request would grow over that limit again.
-func (f *flow) hungUp(now time.Time, size int) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.shrinkTo(size / 2)
-	if !now.Before(f.ceilingEnds) || size/2 < f.ceiling {
-		f.ceiling, f.ceilingEnds = size/2, now.Add(ceilingAge)
+func (s *requestSizer) hungUp(now time.Time, size int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.shrinkTo(size / 2)
+	if !now.Before(s.ceilingEnds) || size/2 < s.ceiling {
+		s.ceiling, s.ceilingEnds = size/2, now.Add(ceilingAge)
 	}
 }
 
-// shrinkTo needs f.mu.
-func (f *flow) shrinkTo(size int) { f.budget = min(f.budget, max(size, smallestRequestBytes)) }
+// shrinkTo needs s.mu.
+func (s *requestSizer) shrinkTo(size int) { s.budget = min(s.budget, max(size, smallestRequestBytes)) }

@@ -11,28 +11,28 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestFlowSettlesAtWhatTheLinkCarries(t *testing.T) {
+func TestRequestSizerSettlesAtWhatTheLinkCarries(t *testing.T) {
 	t.Parallel()
-	f, now := newFlow(), time.Now()
+	s, now := newRequestSizer(), time.Now()
 	settle := func(latency time.Duration, bytesPerSecond int) int {
 		for range 40 {
-			size, _ := f.next(now)
+			size, _ := s.next(now)
 			took := latency + time.Duration(size)*time.Second/time.Duration(bytesPerSecond)
 			if now = now.Add(took); took > silenceAllowed(size, size) {
-				f.timedOut(size)
+				s.timedOut(size)
 			} else {
-				f.answered(now, size, took, 0)
+				s.answered(now, size, took, 0)
 			}
 		}
-		return f.budget
+		return s.budget
 	}
 	require.Equal(t, largestRequestBytes, settle(time.Millisecond, 100<<20))
 	require.InEpsilon(t, 80_000, settle(0, 10_000), 0.01)
 	require.Equal(t, smallestRequestBytes, settle(0, 100))
 	require.Equal(t, largestRequestBytes, settle(6*time.Second, 100<<20), "smaller requests do nothing for slow replicas")
 
-	f.answered(now, 4<<20, 0, 4*requestTime)
-	budget, pause := f.next(now)
+	s.answered(now, 4<<20, 0, 4*requestTime)
+	budget, pause := s.next(now)
 	require.Equal(t, 1<<20, budget)
 	require.Equal(t, 4*requestTime, pause)
 }
