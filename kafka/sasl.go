@@ -7,7 +7,8 @@ import (
 	"strings"
 
 	"github.com/IBM/sarama"
-	"github.com/xdg-go/scram"
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
 
 	"github.com/pgonce/pgonce/internal/detach"
 )
@@ -109,29 +110,40 @@ func (s SASL) apply(life context.Context, config *sarama.Config) (err error) {
 	return nil
 }
 
+// scramExchange lets sarama use franz-go's SCRAM, since it has none of its own.
 type scramExchange struct {
-	*scram.ClientConversation
-	sasl SASL
+	sasl    SASL
+	session sasl.Session
+	first   []byte // our opening message, until it is sent
+	done    bool
 }
 
 // Begin ignores the password that sarama kept, which may have been replaced since.
 func (e *scramExchange) Begin(user, _, authzID string) error {
 	password, err := e.sasl.password()
+	if err == nil {
+		auth := scram.Auth{User: user, Pass: password, Zid: authzID}
+		mechanism := auth.AsSha256Mechanism()
+		if e.sasl.Mechanism == sarama.SASLTypeSCRAMSHA512 {
+			mechanism = auth.AsSha512Mechanism()
+		}
+		e.session, e.first, err = mechanism.Authenticate(context.Background(), "")
+	}
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrAccessDenied, err)
 	}
-	hash := scram.SHA256
-	if e.sasl.Mechanism == sarama.SASLTypeSCRAMSHA512 {
-		hash = scram.SHA512
-	}
-	// Kafka hashes a password's bytes as they are, without SASLprep.
-	client, err := hash.NewClientUnprepped(user, password, authzID)
-	if err != nil {
-		return fmt.Errorf("%w: SCRAM cannot use this user name and password", ErrAccessDenied)
-	}
-	e.ClientConversation = client.NewConversation()
 	return nil
 }
+
+func (e *scramExchange) Step(challenge string) (_ string, err error) {
+	answer := e.first
+	if e.first = nil; answer == nil {
+		e.done, answer, err = e.session.Challenge([]byte(challenge))
+	}
+	return string(answer), err
+}
+
+func (e *scramExchange) Done() bool { return e.done }
 
 type tokenSource struct {
 	life context.Context
