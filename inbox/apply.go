@@ -19,7 +19,7 @@ func (w *worker) apply(ctx context.Context) *failure {
 		return nil
 	}
 	var c claimed
-	l, f := w.begin(ctx, w.batch.Jobs[0].Item.route.loanKind(), func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	l, f := w.begin(ctx, w.batch.Jobs[0].Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
 	if f != nil {
 		return f
 	}
@@ -54,6 +54,7 @@ func (w *worker) intercept() (found bool) {
 // claimed is the claim of a batch, with a claim and a finding for each job.
 type claimed struct {
 	claims   []inboxstore.Claim
+	pending  *inboxstore.Claiming // nil if nothing is claimed
 	findings []inboxstore.Finding
 	// epoch is read only for a filter, or a source that keeps its place.
 	epoch int64
@@ -67,9 +68,9 @@ func (w *worker) claim(l *lent.Loan, trip *pgx.Batch, c *claimed) {
 		c.claims[i] = j.Item.claim()
 		needsEpoch = needsEpoch || j.Item.hasEpoch
 	}
-	c.findings = w.in.store.Claim(trip, c.claims, l.ForeignEncoding())
+	c.pending = w.in.store.Claim(trip, c.claims, l.ForeignEncoding())
 	if needsEpoch {
-		w.in.store.ReadEpoch(trip, &c.epoch)
+		c.pending.ReadEpoch(trip, &c.epoch)
 	}
 }
 
@@ -130,7 +131,7 @@ func (w *worker) setAside(ctx context.Context, j *job) *failure {
 		return nil
 	}
 	var c claimed
-	l, f := w.begin(ctx, lent.ForOurselves, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	l, f := w.begin(ctx, lent.ForOurselves, &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
 	if f != nil {
 		return f
 	}

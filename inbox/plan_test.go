@@ -25,10 +25,9 @@ func TestPlansMadeOnEmptyTablesStayCheap(t *testing.T) {
 		require.NoError(t, tx.QueryRow(t.Context(), w.schema.SQL("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) "+statement)).Scan(&plans))
 		return plans[0].Plan.Hit + plans[0].Plan.Read
 	}
-	const claim = `SELECT * FROM {schema}.inbox_claim_messages('stock', %s, %[2]s, %[2]s, %[2]s, %[2]s, %[3]s, %[4]s, %[2]s, %[2]s)`
 	hot := []string{
-		fmt.Sprintf(claim, `ARRAY[random()::text]`, `'{x}'`, `'{infinity}'`, `'{0}'`),
-		fmt.Sprintf(claim, `'{a,b}'`, `'{x,x}'`, `'{infinity,infinity}'`, `'{0,0}'`),
+		`SELECT * FROM {schema}.inbox_obstacles('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}', '{infinity,infinity}', '{x,x}', '{x,x}')`,
+		`SELECT * FROM {schema}.inbox_first_claims('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}')`,
 		`SELECT * FROM {schema}.inbox_heads('stock')`,
 		`SELECT {schema}.inbox_take('stock', 60000, 'x', '1', 9999999, 0)`,
 	}

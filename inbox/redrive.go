@@ -51,7 +51,7 @@ func (w *worker) applyRow(ctx context.Context, j *job) *failure {
 	var taken bool
 	// A row with an identity has its claim already, and nothing is ahead of it.
 	c := claimed{claims: make([]inboxstore.Claim, 1), findings: make([]inboxstore.Finding, 1)}
-	l, f := w.begin(ctx, j.Item.route.loanKind(), func(l *lent.Loan, trip *pgx.Batch) {
+	l, f := w.begin(ctx, j.Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) {
 		w.in.store.Take(trip, j.Item.row, &taken)
 		if j.Item.unclaimed && j.Item.route != ignored {
 			w.claim(l, trip, &c)

@@ -100,8 +100,9 @@ func (w *worker) reportCaps() {
 }
 
 // begin borrows a connection and opens a transaction with the statements that
-// first adds to its round trip. The caller releases the loan.
-func (w *worker) begin(ctx context.Context, kind lent.Kind, first func(*lent.Loan, *pgx.Batch)) (*lent.Loan, *failure) {
+// first adds to its round trip. If one is a claim, c gets its findings.
+// The caller releases the loan.
+func (w *worker) begin(ctx context.Context, kind lent.Kind, c *claimed, first func(*lent.Loan, *pgx.Batch)) (*lent.Loan, *failure) {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	l, err := lent.Borrow(ctx, w.in.pool, kind)
@@ -115,7 +116,11 @@ func (w *worker) begin(ctx context.Context, kind lent.Kind, first func(*lent.Loa
 	var trip pgx.Batch
 	first(l, &trip)
 	// The idle limit outlasts any handler that may still commit.
-	if err := l.Begin(ctx, isolation, w.in.cfg.Timeout+5*time.Second, &trip); err != nil {
+	if err = l.Begin(ctx, isolation, w.in.cfg.Timeout+5*time.Second, &trip); err == nil && c.pending != nil {
+		err = c.pending.Finish(func(trip *pgx.Batch) error { return l.Send(ctx, trip) })
+		c.findings = c.pending.Findings
+	}
+	if err != nil {
 		if isStaleStatement(err) {
 			l.Spoil()
 		}

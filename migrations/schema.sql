@@ -199,68 +199,6 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION pgonce.inbox_claim_messages(name text, biz_ids text[], sources text[], types text[], occurrences text[], message_ids text[], times timestamp with time zone[], hashes bigint[], topics text[], keys text[]) RETURNS TABLE(place bigint, first_time timestamp with time zone, first_hash bigint, rows_ahead bigint, too_old boolean)
-    LANGUAGE plpgsql
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET jit TO 'off'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET row_security TO 'off'
-    AS $$
-DECLARE
-    inserted  text[];
-    horizon   timestamptz;
-    any_aside boolean;
-BEGIN
-    WITH claimed AS (
-        INSERT INTO "pgonce".inbox (biz_id, consumer, source, type, occurrence, message_id, event_time, payload_hash)
-        SELECT unnest(biz_ids), name, unnest(sources), unnest(types), unnest(occurrences), unnest(message_ids),
-            unnest(array_replace(times, 'infinity', now())), unnest(hashes)
-        ON CONFLICT DO NOTHING
-        RETURNING ROW(biz_id, source, type, occurrence)::text AS whole
-    )
-    SELECT array_agg(whole) INTO inserted FROM claimed;
-    -- What follows must be read after the claim, which may have waited for a
-    -- transaction that parked an earlier message or cleaned up this one's claim.
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        PERFORM "pgonce".inbox_check_horizon(name);
-    END IF;
-    SELECT (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name),
-        EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name)
-    INTO horizon, any_aside;
-    IF cardinality(inserted) = cardinality(biz_ids) AND NOT any_aside AND (horizon > ANY (times)) IS NOT TRUE THEN
-        RETURN;
-    END IF;
-    RETURN QUERY
-    WITH message AS (
-        SELECT m.*, ROW(m.biz_id, m.source, m.type, m.occurrence)::text IN (SELECT unnest(inserted)) AS is_new
-        FROM unnest(biz_ids, sources, types, occurrences, times, topics, keys) WITH ORDINALITY AS m(biz_id, source, type, occurrence, time, topic, key, n)
-    ), counted AS MATERIALIZED (
-        SELECT k.places, (SELECT count(*) FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
-        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM message AS m WHERE any_aside GROUP BY m.topic, m.key) AS k
-    )
-    SELECT n, NULL::timestamptz, NULL::bigint, c.ahead, false FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
-    UNION ALL
-    SELECT m.n, NULL, NULL, 0, true FROM message AS m WHERE m.time < horizon AND m.source <> ''
-    UNION ALL
-    SELECT m.n, coalesce(i.applied_at, now()), i.payload_hash, 0, false FROM message AS m LEFT JOIN LATERAL (
-        SELECT i.applied_at, i.payload_hash FROM "pgonce".inbox AS i
-        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS i ON true WHERE NOT m.is_new
-    UNION ALL
-    -- Someone has deleted the claim of a message that is still aside. Concatenating
-    -- to the consumer keeps this probe on the index of biz IDs.
-    SELECT m.n, a.stored_at, NULL, 0, false FROM message AS m, LATERAL (
-        SELECT a.stored_at FROM "pgonce".inbox_aside AS a
-        WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS a WHERE m.is_new AND any_aside;
-    -- A duplicate is acknowledged on the strength of another transaction's claim.
-    IF cardinality(inserted) IS DISTINCT FROM cardinality(biz_ids) THEN
-        PERFORM "pgonce".await_standby();
-    END IF;
-END
-$$;
-
 CREATE FUNCTION pgonce.inbox_claim_one(name text, idle_ms bigint, its_biz_id text, its_source text, its_type text, its_occurrence text, its_id text, its_time timestamp with time zone, its_hash bigint, its_topic text, its_key text) RETURNS bigint[]
     LANGUAGE plpgsql
     SET enable_seqscan TO 'off'
@@ -300,11 +238,25 @@ CREATE FUNCTION pgonce.inbox_epoch() RETURNS bigint
     AS $$
 BEGIN
     LOCK TABLE ONLY "pgonce".inbox IN ACCESS SHARE MODE;
-    RETURN hashtextextended(concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
-        (SELECT oid FROM pg_database WHERE datname = current_database()),
-        pg_relation_filenode('"pgonce".inbox'::regclass),
-        ARRAY(SELECT pg_relation_filenode(inhrelid) FROM pg_inherits WHERE inhparent = '"pgonce".inbox'::regclass ORDER BY 1),
-        (SELECT xmin FROM "pgonce".schema_version WHERE version_id = 0 LIMIT 1)), 0);
+    RETURN (SELECT epoch FROM "pgonce".inbox_current_epoch);
+END
+$$;
+
+CREATE FUNCTION pgonce.inbox_first_claims(name text, biz_ids text[], sources text[], types text[], occurrences text[]) RETURNS TABLE(place bigint, microseconds bigint, payload_hash bigint)
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET row_security TO 'off'
+    AS $$
+BEGIN
+    PERFORM "pgonce".await_standby();
+    RETURN QUERY SELECT m.n, (extract(epoch FROM coalesce(i.applied_at, now())) * 1e6)::bigint, coalesce(i.payload_hash, 0)
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n) LEFT JOIN LATERAL (
+        SELECT i.applied_at, i.payload_hash FROM "pgonce".inbox AS i
+        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
+    ) AS i ON true;
 END
 $$;
 
@@ -333,6 +285,41 @@ CREATE FUNCTION pgonce.inbox_limit_idle(milliseconds bigint) RETURNS text
     AS $$
     SELECT CASE WHEN current_setting('idle_in_transaction_session_timeout') = '0'
         THEN set_config('idle_in_transaction_session_timeout', milliseconds::text, true) END
+$$;
+
+CREATE FUNCTION pgonce.inbox_obstacles(name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamp with time zone[], topics text[], keys text[]) RETURNS TABLE(place bigint, rows_ahead bigint, too_old boolean, aside_since bigint)
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET row_security TO 'off'
+    AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM "pgonce".inbox_check_horizon(name);
+    END IF;
+    IF (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) > ANY (times) THEN
+        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
+        WHERE m.time < (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) AND m.source <> '';
+    END IF;
+    IF NOT EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    WITH counted AS MATERIALIZED (
+        SELECT k.places, (SELECT count(*) FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
+        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k
+    )
+    SELECT n, c.ahead, false, 0::bigint FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
+    UNION ALL
+    -- Concatenating to the consumer keeps this probe on the index of biz IDs.
+    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n), LATERAL (
+        SELECT a.stored_at FROM "pgonce".inbox_aside AS a
+        WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
+    ) AS a;
+END
 $$;
 
 CREATE FUNCTION pgonce.inbox_raise_horizon(name text, keep_for interval) RETURNS void
@@ -412,6 +399,14 @@ BEGIN
     SELECT its_biz_id, name, its_source, its_type, its_occurrence, i.message_id, i.event_time, i.payload_hash FROM "pgonce".inbox AS i
     WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (garbled[1], garbled[2], garbled[3], garbled[4], garbled[5])
     ON CONFLICT DO NOTHING;
+END
+$$;
+
+CREATE FUNCTION pgonce.inbox_shard_files() RETURNS text
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    RETURN ARRAY(SELECT pg_relation_filepath(inhrelid) FROM pg_inherits WHERE inhparent = to_regclass('"pgonce".inbox') ORDER BY 1)::text;
 END
 $$;
 
@@ -710,6 +705,19 @@ CREATE TABLE pgonce.inbox_consumer (
     retention interval DEFAULT '90 days'::interval
 );
 
+CREATE TABLE pgonce.schema_version (
+    id integer NOT NULL,
+    version_id bigint NOT NULL,
+    is_applied boolean NOT NULL,
+    tstamp timestamp with time zone DEFAULT now() NOT NULL
+);
+
+CREATE VIEW pgonce.inbox_current_epoch AS
+ SELECT hashtextextended(concat_ws(' '::text, (date_part('epoch'::text, pg_postmaster_start_time()))::numeric, COALESCE(pg_relation_filepath(to_regclass('"pgonce".inbox'::text)), pgonce.inbox_shard_files()), ( SELECT v.xmin
+           FROM pgonce.schema_version v
+          WHERE (v.version_id = 0)
+         LIMIT 1)), (0)::bigint) AS epoch;
+
 CREATE TABLE pgonce.inbox_discarded (
     seq bigint NOT NULL,
     discarded_at timestamp with time zone DEFAULT now() NOT NULL,
@@ -925,13 +933,6 @@ ALTER TABLE pgonce.outbox_scheduled ALTER COLUMN seq ADD GENERATED ALWAYS AS IDE
     NO MINVALUE
     NO MAXVALUE
     CACHE 1
-);
-
-CREATE TABLE pgonce.schema_version (
-    id integer NOT NULL,
-    version_id bigint NOT NULL,
-    is_applied boolean NOT NULL,
-    tstamp timestamp with time zone DEFAULT now() NOT NULL
 );
 
 ALTER TABLE pgonce.schema_version ALTER COLUMN id ADD GENERATED BY DEFAULT AS IDENTITY (

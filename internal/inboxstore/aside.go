@@ -115,7 +115,7 @@ func (c *Consumer) Head(ctx context.Context, key Key) (*Row, Message, error) {
 		exact, headers [][]byte
 	)
 	trip := ownTrip()
-	c.ReadEpoch(trip, &row.epoch)
+	scan(trip.Queue(c.epoch), &row.epoch)
 	trip.Queue(c.schema.SQL(headSQL), c.name, key.Topic, key.Key).QueryRow(func(found pgx.Row) error {
 		err := found.Scan(&row.seq, &row.Attempts, &row.Forced, &eventTime, &m.Origin, &exact, &headers, &m.Payload)
 		if errors.Is(err, pgx.ErrNoRows) {

@@ -2,7 +2,7 @@ package inboxstore
 
 import (
 	"cmp"
-	"context"
+	"fmt"
 	"slices"
 	"time"
 
@@ -11,7 +11,6 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgonce/pgonce/internal/identity"
-	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Claim is a message's bid for its identity.
@@ -46,12 +45,26 @@ func (f Finding) Duplicate() bool { return f.FirstClaimed != 0 }
 // Differs reports a duplicate whose first payload is known to have had another hash.
 func (f Finding) Differs(hash int64) bool { return f.FirstHash != 0 && f.FirstHash != hash }
 
+// One message's values go as scalars, which cost far less than arrays of one.
 const (
-	claimSQL = `SELECT place, coalesce((extract(epoch FROM first_time) * 1e6)::bigint, 0), coalesce(first_hash, 0), rows_ahead, too_old
-		FROM {schema}.inbox_claim_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)`
+	insertClaims = `INSERT INTO {schema}.inbox (consumer, biz_id, source, type, occurrence, event_time, message_id, payload_hash) `
 
-	respellSQL = `SELECT {schema}.inbox_respell($1, $2, m.biz_id, m.source, m.type, m.occurrence)
-		FROM unnest($3::text[], $4::text[], $5::text[], $6::text[]) AS m(biz_id, source, type, occurrence)`
+	claimOneSQL  = insertClaims + `VALUES ($1, $2, $3, $4, $5, coalesce(nullif($6::timestamptz, 'infinity'), now()), $7, $8) ON CONFLICT DO NOTHING`
+	claimManySQL = insertClaims + `SELECT $1, unnest($2::text[]), unnest($3::text[]), unnest($4::text[]), unnest($5::text[]),
+			unnest(array_replace($6::timestamptz[], 'infinity', now())), unnest($7::text[]), unnest($8::bigint[])
+		ON CONFLICT DO NOTHING RETURNING biz_id, source, type, occurrence`
+
+	obstaclesOfManySQL = `SELECT * FROM {schema}.inbox_obstacles($1, $2, $3, $4, $5, $6, $7, $8)`
+	// The condition spares the call where there can be no obstacle.
+	obstaclesOfOneSQL = `SELECT * FROM {schema}.inbox_obstacles($1, ARRAY[$2::text], ARRAY[$3::text], ARRAY[$4::text], ARRAY[$5::text],
+			ARRAY[$6::timestamptz], ARRAY[$7::text], ARRAY[$8::text])
+		WHERE NOT EXISTS (SELECT FROM {schema}.inbox_consumer WHERE consumer = $1 AND horizon <= $6
+			AND current_setting('transaction_isolation') = 'read committed' AND pg_relation_size('{schema}.inbox_aside') = 0)`
+
+	claimEpochSQL  = `SELECT epoch FROM {schema}.inbox_current_epoch`
+	firstClaimsSQL = `SELECT * FROM {schema}.inbox_first_claims($1, $2, $3, $4, $5)`
+
+	respellSQL = `SELECT {schema}.inbox_respell($1, $2, $3, $4, $5, $6)`
 )
 
 // bid is one identity of the claim at an index.
@@ -70,66 +83,145 @@ func inLockOrder(a, b identity.Parts) int {
 	return cmp.Or(cmp.Compare(a.Source, b.Source), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Occurrence, b.Occurrence))
 }
 
-// Claim inserts claims, and returns a finding for each. It waits for any other
-// transaction that holds one of them. An identity that comes twice belongs to
-// the first. foreignEncoding is as in lent.Loan.ForeignEncoding.
-func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string) []Finding {
-	bids := make([]bid, 0, len(claims))
+// Claiming is a claim of messages that is under way.
+type Claiming struct {
+	// Findings has one for each claim, once both round trips are done.
+	Findings []Finding
+
+	consumer *Consumer
+	claims   []Claim
+	bids     []bid      // in lock order
+	rows     []claimRow // one for each distinct identity
+}
+
+// claimRow is an identity that is sent, and what PostgreSQL has said of it.
+type claimRow struct {
+	bids     []bid // the first owns it
+	inserted bool
+	found    Finding
+}
+
+// Claim inserts claims. It waits for any other transaction that holds one of
+// them. An identity that comes twice belongs to the first. foreignEncoding is as
+// in lent.Loan.ForeignEncoding. Call Finish after the round trip.
+func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string) *Claiming {
+	g := &Claiming{consumer: c, claims: claims, bids: make([]bid, 0, len(claims)), rows: make([]claimRow, 0, len(claims))}
 	for i := range claims {
-		bids = append(bids, bid{claims[i].Identity, i, false})
+		g.bids = append(g.bids, bid{claims[i].Identity, i, false})
 		if former := claims[i].Formerly; former != (identity.Parts{}) && former != claims[i].Identity {
-			bids = append(bids, bid{former, i, true})
+			g.bids = append(g.bids, bid{former, i, true})
 		}
 	}
-	slices.SortFunc(bids, func(a, b bid) int { return cmp.Or(inLockOrder(a.Parts, b.Parts), a.claim-b.claim) })
-
-	var (
-		n       = len(bids)
-		ids     = newColumns(n)
-		owners  = make([]bid, 0, n) // of each row that is sent
-		repeats = map[int][]bid{}   // the later bids for a row's identity
-
-		messageIDs, topics, keys = make([]string, 0, n), make([]string, 0, n), make([]string, 0, n)
-		times, hashes            = make([]pgtype.Timestamptz, 0, n), make([]int64, 0, n)
-	)
-	for i, b := range bids {
-		if i > 0 && b.Parts == bids[i-1].Parts {
-			repeats[len(owners)-1] = append(repeats[len(owners)-1], b)
+	slices.SortFunc(g.bids, func(a, b bid) int { return cmp.Or(inLockOrder(a.Parts, b.Parts), a.claim-b.claim) })
+	first := 0
+	for i, b := range g.bids {
+		if i+1 < len(g.bids) && g.bids[i+1].Parts == b.Parts {
 			continue
 		}
-		m := &claims[b.claim]
-		at := pgtype.Timestamptz{Time: m.Time.UTC(), Valid: true}
-		if m.Time.IsZero() {
-			at.InfinityModifier = pgtype.Infinity
+		g.rows, first = append(g.rows, claimRow{bids: g.bids[first : i+1]}), i+1
+		if foreignEncoding != "" {
+			trip.Queue(c.schema.SQL(respellSQL), foreignEncoding, c.name, b.BizID, b.Source, b.Type, b.Occurrence)
 		}
-		ids.add(b.Parts)
-		owners, times, hashes = append(owners, b), append(times, at), append(hashes, m.Hash)
-		messageIDs, topics, keys = append(messageIDs, m.MessageID), append(topics, m.Key.Topic), append(keys, m.Key.Key)
 	}
 
-	if foreignEncoding != "" {
-		trip.Queue(c.schema.SQL(respellSQL), foreignEncoding, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences)
+	var obstacles *pgx.QueuedQuery
+	if len(g.rows) == 1 {
+		obstacles = g.queueOne(trip)
+	} else {
+		obstacles = g.queueMany(trip)
 	}
-	findings := make([]Finding, len(claims))
-	trip.Queue(c.claim, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, messageIDs, times, hashes, topics, keys).
-		Query(func(rows pgx.Rows) error {
-			var place int
-			var row Finding
-			ofRows := make([]Finding, len(owners))
-			_, err := pgx.ForEachRow(rows, []any{&place, &row.FirstClaimed, &row.FirstHash, &row.RowsAhead, &row.TooOld}, func() error {
-				ofRows[place-1].add(row)
-				return nil
-			})
-			for i, found := range ofRows {
-				owners[i].learn(found, claims, findings)
-				for _, b := range repeats[i] {
-					found.add(Finding{FirstClaimed: time.Now().UnixMicro(), FirstHash: hashes[i]})
-					b.learn(Finding{FirstClaimed: found.FirstClaimed, FirstHash: found.FirstHash}, claims, findings)
-				}
+	var place int
+	var found Finding
+	// A message that is aside is a duplicate even if someone has deleted its claim.
+	forEachRow(obstacles, []any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed}, func() { g.rows[place-1].found.add(found) })
+	return g
+}
+
+func (g *Claiming) queueOne(trip *pgx.Batch) (obstacles *pgx.QueuedQuery) {
+	c, row := g.consumer, &g.rows[0]
+	id, m := row.bids[0], &g.claims[row.bids[0].claim]
+	trip.Queue(c.claimOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.MessageID, m.Hash).Exec(func(tag pgconn.CommandTag) error {
+		row.inserted = tag.RowsAffected() > 0
+		return nil
+	})
+	return trip.Queue(c.obstaclesOfOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.Key.Topic, m.Key.Key)
+}
+
+func (g *Claiming) queueMany(trip *pgx.Batch) (obstacles *pgx.QueuedQuery) {
+	var (
+		c, n = g.consumer, len(g.rows)
+		ids  = newColumns(n)
+
+		messageIDs, topics, keys = make([]string, n), make([]string, n), make([]string, n)
+		times, hashes            = make([]pgtype.Timestamptz, n), make([]int64, n)
+	)
+	for i, row := range g.rows {
+		m := &g.claims[row.bids[0].claim]
+		ids.add(row.bids[0].Parts)
+		messageIDs[i], topics[i], keys[i], times[i], hashes[i] = m.MessageID, m.Key.Topic, m.Key.Key, m.time(), m.Hash
+	}
+	trip.Queue(c.claimMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, messageIDs, hashes).Query(func(rows pgx.Rows) error {
+		for rows.Next() {
+			v := rows.RawValues() // text is the same in both of PostgreSQL's formats
+			id := identity.Parts{BizID: string(v[0]), Source: string(v[1]), Type: string(v[2]), Occurrence: string(v[3])}
+			i, found := slices.BinarySearchFunc(g.rows, id, func(row claimRow, id identity.Parts) int { return inLockOrder(row.bids[0].Parts, id) })
+			if !found {
+				return fmt.Errorf("the database has changed the text of identity %q: check its encoding", id)
 			}
+			g.rows[i].inserted = true
+		}
+		return rows.Err()
+	})
+	return trip.Queue(c.obstaclesOfMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, topics, keys)
+}
+
+// time is infinity where it is unknown, so that it is never too old.
+func (m *Claim) time() pgtype.Timestamptz {
+	if m.Time.IsZero() {
+		return pgtype.Timestamptz{InfinityModifier: pgtype.Infinity, Valid: true}
+	}
+	return pgtype.Timestamptz{Time: m.Time.UTC(), Valid: true}
+}
+
+// ReadEpoch reads the database's epoch. It must follow the claim in its round trip.
+func (g *Claiming) ReadEpoch(trip *pgx.Batch, epoch *int64) {
+	scan(trip.Queue(g.consumer.claimEpoch), epoch)
+}
+
+// Finish fills in Findings. If there are duplicates it first asks about them,
+// in a second round trip of the same transaction.
+func (g *Claiming) Finish(send func(*pgx.Batch) error) error {
+	var ids columns
+	var duplicates []*claimRow
+	for i := range g.rows {
+		if row := &g.rows[i]; !row.inserted {
+			ids.add(row.bids[0].Parts)
+			duplicates = append(duplicates, row)
+		}
+	}
+	if len(duplicates) > 0 {
+		var trip pgx.Batch
+		var place int
+		var first, hash int64
+		forEachRow(trip.Queue(g.consumer.firstClaims, g.consumer.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences), []any{&place, &first, &hash},
+			func() {
+				duplicates[place-1].found.FirstClaimed, duplicates[place-1].found.FirstHash = max(first, 1), hash
+			})
+		if err := send(&trip); err != nil {
 			return err
-		})
-	return findings
+		}
+	}
+
+	g.Findings = make([]Finding, len(g.claims))
+	for _, row := range g.rows {
+		found := row.found
+		row.bids[0].learn(found, g.claims, g.Findings)
+		for _, repeat := range row.bids[1:] {
+			found.add(Finding{FirstClaimed: time.Now().UnixMicro(), FirstHash: g.claims[row.bids[0].claim].Hash})
+			repeat.learn(found, g.claims, g.Findings)
+		}
+	}
+	return nil
 }
 
 // learn adds what was found for a bid's identity to the finding of its claim.
@@ -157,28 +249,4 @@ func newColumns(n int) columns {
 func (c *columns) add(id identity.Parts) {
 	c.bizIDs, c.sources = append(c.bizIDs, id.BizID), append(c.sources, id.Source)
 	c.types, c.occurrences = append(c.types, id.Type), append(c.occurrences, id.Occurrence)
-}
-
-const importSQL = `INSERT INTO {schema}.inbox (consumer, biz_id, source, type, occurrence)
-	SELECT $1, unnest($2::text[]), unnest($3::text[]), unnest($4::text[]), unnest($5::text[]) ON CONFLICT DO NOTHING`
-
-// Import claims identities without a message, in a transaction of its own, and
-// returns how many were new. It sorts ids.
-func (c *Consumer) Import(ctx context.Context, ids []identity.Parts) (added int64, err error) {
-	slices.SortFunc(ids, inLockOrder)
-	parts := newColumns(len(ids))
-	for _, id := range ids {
-		parts.add(id)
-	}
-	err = session.Transact(ctx, c.pool, func(tx pgx.Tx) error {
-		var trip pgx.Batch
-		trip.Queue(c.schema.SQL(importSQL), c.name, parts.bizIDs, parts.sources, parts.types, parts.occurrences).
-			Exec(func(tag pgconn.CommandTag) error {
-				added = tag.RowsAffected()
-				return nil
-			})
-		trip.Queue(c.schema.SQL(awaitStandbySQL))
-		return tx.SendBatch(ctx, &trip).Close()
-	})
-	return added, c.schema.Explain(err)
 }

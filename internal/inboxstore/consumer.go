@@ -18,12 +18,16 @@ type Consumer struct {
 	schema schema.Name
 	name   string
 	// These statements run for each message, so they are put together only once.
-	claim, epoch, once string
+	claimOne, claimMany, obstaclesOfOne, obstaclesOfMany, firstClaims, claimEpoch, epoch, once string
 }
 
 // NewConsumer does not connect.
 func NewConsumer(pool *pgxpool.Pool, s schema.Name, name string) *Consumer {
-	return &Consumer{pool: pool, schema: s, name: name, claim: s.SQL(claimSQL), epoch: s.SQL(epochSQL), once: s.SQL(onceSQL)}
+	return &Consumer{
+		pool: pool, schema: s, name: name,
+		claimOne: s.SQL(claimOneSQL), claimMany: s.SQL(claimManySQL), obstaclesOfOne: s.SQL(obstaclesOfOneSQL), obstaclesOfMany: s.SQL(obstaclesOfManySQL),
+		firstClaims: s.SQL(firstClaimsSQL), claimEpoch: s.SQL(claimEpochSQL), epoch: s.SQL(epochSQL), once: s.SQL(onceSQL),
+	}
 }
 
 // ownTrip starts a round trip that is a transaction by itself, so that a client
@@ -92,10 +96,7 @@ func (c *Consumer) Register(ctx context.Context, d Description) error {
 
 const epochSQL = `SELECT {schema}.inbox_epoch()`
 
-// ReadEpoch reads the number that changes whenever the database may have gone back.
-func (c *Consumer) ReadEpoch(trip *pgx.Batch, epoch *int64) { scan(trip.Queue(c.epoch), epoch) }
-
-// Epoch is ReadEpoch outside a transaction.
+// Epoch reads the number that changes whenever the database may have gone back.
 func (c *Consumer) Epoch(ctx context.Context) (epoch int64, err error) {
 	err = c.pool.QueryRow(ctx, c.epoch).Scan(&epoch)
 	return epoch, err

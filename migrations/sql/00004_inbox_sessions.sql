@@ -60,83 +60,100 @@ $$;
 -- +goose StatementEnd
 GRANT EXECUTE ON FUNCTION {schema}.await_standby TO PUBLIC;
 
--- Claims messages, given as parallel arrays. Their identities are distinct, and
--- sorted so that two instances claiming the same ones cannot deadlock. A time
--- of infinity is unknown.
---
--- It returns a row for each thing that keeps a message from simply being applied,
--- so usually none. Its plans are pinned, because one that was cached while a
--- table was empty would go on scanning all of it.
+-- The next two functions pin their plans, because one that was cached while a
+-- table was empty would go on scanning all of it. Both take parallel arrays, and
+-- answer by places in them, counted from 1.
+
+-- What keeps messages that have just been claimed from simply being applied: a row
+-- for each obstacle. It must be read after the claim, which may have waited for
+-- a transaction that parked an earlier message or cleaned up this one's claim.
 -- +goose StatementBegin
-CREATE FUNCTION {schema}.inbox_claim_messages(
-    name text, biz_ids text[], sources text[], types text[], occurrences text[],
-    message_ids text[], times timestamptz[], hashes bigint[], topics text[], keys text[]
+CREATE FUNCTION {schema}.inbox_obstacles(
+    name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamptz[], topics text[], keys text[]
 ) RETURNS TABLE (
-    place      bigint,      -- in the arrays, from 1
-    first_time timestamptz, -- it is a duplicate, first claimed then
-    first_hash bigint,      -- and with what payload
-    rows_ahead bigint,      -- this many messages of its key are aside
-    too_old    boolean      -- an earlier claim of it may have been cleaned up
+    place       bigint,
+    rows_ahead  bigint,  -- this many messages of its key are aside
+    too_old     boolean, -- an earlier claim of it may have been cleaned up
+    aside_since bigint   -- its own identity is aside, since then, in microseconds since 1970
 ) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
     SET plan_cache_mode = force_generic_plan SET row_security = off AS $$
-DECLARE
-    inserted  text[];
-    horizon   timestamptz;
-    any_aside boolean;
 BEGIN
-    WITH claimed AS (
-        INSERT INTO {schema}.inbox (biz_id, consumer, source, type, occurrence, message_id, event_time, payload_hash)
-        SELECT unnest(biz_ids), name, unnest(sources), unnest(types), unnest(occurrences), unnest(message_ids),
-            unnest(array_replace(times, 'infinity', now())), unnest(hashes)
-        ON CONFLICT DO NOTHING
-        RETURNING ROW(biz_id, source, type, occurrence)::text AS whole
-    )
-    SELECT array_agg(whole) INTO inserted FROM claimed;
-
-    -- What follows must be read after the claim, which may have waited for a
-    -- transaction that parked an earlier message or cleaned up this one's claim.
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         PERFORM {schema}.inbox_check_horizon(name);
     END IF;
-    SELECT (SELECT c.horizon FROM {schema}.inbox_consumer AS c WHERE c.consumer = name),
-        EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE a.consumer = name)
-    INTO horizon, any_aside;
-    IF cardinality(inserted) = cardinality(biz_ids) AND NOT any_aside AND (horizon > ANY (times)) IS NOT TRUE THEN
+    IF (SELECT c.horizon FROM {schema}.inbox_consumer AS c WHERE c.consumer = name) > ANY (times) THEN
+        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
+        WHERE m.time < (SELECT c.horizon FROM {schema}.inbox_consumer AS c WHERE c.consumer = name) AND m.source <> '';
+    END IF;
+    IF NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE a.consumer = name) THEN
         RETURN;
     END IF;
-
     RETURN QUERY
-    WITH message AS (
-        SELECT m.*, ROW(m.biz_id, m.source, m.type, m.occurrence)::text IN (SELECT unnest(inserted)) AS is_new
-        FROM unnest(biz_ids, sources, types, occurrences, times, topics, keys) WITH ORDINALITY AS m(biz_id, source, type, occurrence, time, topic, key, n)
-    ), counted AS MATERIALIZED (
+    WITH counted AS MATERIALIZED (
         SELECT k.places, (SELECT count(*) FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
-        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM message AS m WHERE any_aside GROUP BY m.topic, m.key) AS k
+        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k
     )
-    SELECT n, NULL::timestamptz, NULL::bigint, c.ahead, false FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
+    SELECT n, c.ahead, false, 0::bigint FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
     UNION ALL
-    SELECT m.n, NULL, NULL, 0, true FROM message AS m WHERE m.time < horizon AND m.source <> ''
-    UNION ALL
-    SELECT m.n, coalesce(i.applied_at, now()), i.payload_hash, 0, false FROM message AS m LEFT JOIN LATERAL (
-        SELECT i.applied_at, i.payload_hash FROM {schema}.inbox AS i
-        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS i ON true WHERE NOT m.is_new
-    UNION ALL
-    -- Someone has deleted the claim of a message that is still aside. Concatenating
-    -- to the consumer keeps this probe on the index of biz IDs.
-    SELECT m.n, a.stored_at, NULL, 0, false FROM message AS m, LATERAL (
+    -- Concatenating to the consumer keeps this probe on the index of biz IDs.
+    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n), LATERAL (
         SELECT a.stored_at FROM {schema}.inbox_aside AS a
         WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS a WHERE m.is_new AND any_aside;
-
-    -- A duplicate is acknowledged on the strength of another transaction's claim.
-    IF cardinality(inserted) IS DISTINCT FROM cardinality(biz_ids) THEN
-        PERFORM {schema}.await_standby();
-    END IF;
+    ) AS a;
 END
 $$;
 -- +goose StatementEnd
-GRANT EXECUTE ON FUNCTION {schema}.inbox_claim_messages TO PUBLIC;
+GRANT EXECUTE ON FUNCTION {schema}.inbox_obstacles TO PUBLIC;
+
+-- When each of some duplicates was first claimed, and with what payload. They are
+-- acknowledged on the strength of those claims, so the commit awaits the standby.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_first_claims(name text, biz_ids text[], sources text[], types text[], occurrences text[])
+RETURNS TABLE (place bigint, microseconds bigint, payload_hash bigint) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET row_security = off AS $$
+BEGIN
+    PERFORM {schema}.await_standby();
+    RETURN QUERY SELECT m.n, (extract(epoch FROM coalesce(i.applied_at, now())) * 1e6)::bigint, coalesce(i.payload_hash, 0)
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n) LEFT JOIN LATERAL (
+        SELECT i.applied_at, i.payload_hash FROM {schema}.inbox AS i
+        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
+    ) AS i ON true;
+END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_first_claims TO PUBLIC;
+
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_shard_files() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT pg_relation_filepath(inhrelid) FROM pg_inherits WHERE inhparent = to_regclass('{schema}.inbox') ORDER BY 1)::text;
+END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_shard_files TO PUBLIC;
+
+-- The epoch changes whenever the database may have gone back, and on some harmless
+-- occasions, such as a restart. Each kind of restore changes a part: a physical one
+-- or a failover the server's start, a logical one the path of the table's file, and
+-- one that reloads rows their xmin. Each claim reads it, so it is a view, which
+-- costs less than a function.
+CREATE VIEW {schema}.inbox_current_epoch AS
+SELECT hashtextextended(concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric,
+    coalesce(pg_relation_filepath(to_regclass('{schema}.inbox')), {schema}.inbox_shard_files()),
+    (SELECT v.xmin FROM {schema}.schema_version AS v WHERE v.version_id = 0 LIMIT 1)), 0) AS epoch;
+GRANT SELECT ON {schema}.inbox_current_epoch TO PUBLIC;
+
+-- The epoch, for a caller that has claimed nothing. The lock waits for a restore
+-- that is under way, as a claim does.
+-- +goose StatementBegin
+CREATE OR REPLACE FUNCTION {schema}.inbox_epoch() RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE ONLY {schema}.inbox IN ACCESS SHARE MODE;
+    RETURN (SELECT epoch FROM {schema}.inbox_current_epoch);
+END
+$$;
+-- +goose StatementEnd
 
 -- Schema 3's consumers stored their text garbled if client_encoding was not
 -- UTF8: under LATIN1, é became Ã©. Where an identity has such a claim, this adds

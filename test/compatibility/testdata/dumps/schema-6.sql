@@ -192,67 +192,6 @@ BEGIN
     END IF;
 END
 $$;
-CREATE FUNCTION pgonce.inbox_claim_messages(name text, biz_ids text[], sources text[], types text[], occurrences text[], message_ids text[], times timestamp with time zone[], hashes bigint[], topics text[], keys text[]) RETURNS TABLE(place bigint, first_time timestamp with time zone, first_hash bigint, rows_ahead bigint, too_old boolean)
-    LANGUAGE plpgsql
-    SET enable_seqscan TO 'off'
-    SET enable_bitmapscan TO 'off'
-    SET jit TO 'off'
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET row_security TO 'off'
-    AS $$
-DECLARE
-    inserted  text[];
-    horizon   timestamptz;
-    any_aside boolean;
-BEGIN
-    WITH claimed AS (
-        INSERT INTO "pgonce".inbox (biz_id, consumer, source, type, occurrence, message_id, event_time, payload_hash)
-        SELECT unnest(biz_ids), name, unnest(sources), unnest(types), unnest(occurrences), unnest(message_ids),
-            unnest(array_replace(times, 'infinity', now())), unnest(hashes)
-        ON CONFLICT DO NOTHING
-        RETURNING ROW(biz_id, source, type, occurrence)::text AS whole
-    )
-    SELECT array_agg(whole) INTO inserted FROM claimed;
-    -- What follows must be read after the claim, which may have waited for a
-    -- transaction that parked an earlier message or cleaned up this one's claim.
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        PERFORM "pgonce".inbox_check_horizon(name);
-    END IF;
-    SELECT (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name),
-        EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name)
-    INTO horizon, any_aside;
-    IF cardinality(inserted) = cardinality(biz_ids) AND NOT any_aside AND (horizon > ANY (times)) IS NOT TRUE THEN
-        RETURN;
-    END IF;
-    RETURN QUERY
-    WITH message AS (
-        SELECT m.*, ROW(m.biz_id, m.source, m.type, m.occurrence)::text IN (SELECT unnest(inserted)) AS is_new
-        FROM unnest(biz_ids, sources, types, occurrences, times, topics, keys) WITH ORDINALITY AS m(biz_id, source, type, occurrence, time, topic, key, n)
-    ), counted AS MATERIALIZED (
-        SELECT k.places, (SELECT count(*) FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
-        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM message AS m WHERE any_aside GROUP BY m.topic, m.key) AS k
-    )
-    SELECT n, NULL::timestamptz, NULL::bigint, c.ahead, false FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
-    UNION ALL
-    SELECT m.n, NULL, NULL, 0, true FROM message AS m WHERE m.time < horizon AND m.source <> ''
-    UNION ALL
-    SELECT m.n, coalesce(i.applied_at, now()), i.payload_hash, 0, false FROM message AS m LEFT JOIN LATERAL (
-        SELECT i.applied_at, i.payload_hash FROM "pgonce".inbox AS i
-        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS i ON true WHERE NOT m.is_new
-    UNION ALL
-    -- Someone has deleted the claim of a message that is still aside. Concatenating
-    -- to the consumer keeps this probe on the index of biz IDs.
-    SELECT m.n, a.stored_at, NULL, 0, false FROM message AS m, LATERAL (
-        SELECT a.stored_at FROM "pgonce".inbox_aside AS a
-        WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
-    ) AS a WHERE m.is_new AND any_aside;
-    -- A duplicate is acknowledged on the strength of another transaction's claim.
-    IF cardinality(inserted) IS DISTINCT FROM cardinality(biz_ids) THEN
-        PERFORM "pgonce".await_standby();
-    END IF;
-END
-$$;
 CREATE FUNCTION pgonce.inbox_claim_one(name text, idle_ms bigint, its_biz_id text, its_source text, its_type text, its_occurrence text, its_id text, its_time timestamp with time zone, its_hash bigint, its_topic text, its_key text) RETURNS bigint[]
     LANGUAGE plpgsql
     SET enable_seqscan TO 'off'
@@ -291,11 +230,24 @@ CREATE FUNCTION pgonce.inbox_epoch() RETURNS bigint
     AS $$
 BEGIN
     LOCK TABLE ONLY "pgonce".inbox IN ACCESS SHARE MODE;
-    RETURN hashtextextended(concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
-        (SELECT oid FROM pg_database WHERE datname = current_database()),
-        pg_relation_filenode('"pgonce".inbox'::regclass),
-        ARRAY(SELECT pg_relation_filenode(inhrelid) FROM pg_inherits WHERE inhparent = '"pgonce".inbox'::regclass ORDER BY 1),
-        (SELECT xmin FROM "pgonce".schema_version WHERE version_id = 0 LIMIT 1)), 0);
+    RETURN (SELECT epoch FROM "pgonce".inbox_current_epoch);
+END
+$$;
+CREATE FUNCTION pgonce.inbox_first_claims(name text, biz_ids text[], sources text[], types text[], occurrences text[]) RETURNS TABLE(place bigint, microseconds bigint, payload_hash bigint)
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET row_security TO 'off'
+    AS $$
+BEGIN
+    PERFORM "pgonce".await_standby();
+    RETURN QUERY SELECT m.n, (extract(epoch FROM coalesce(i.applied_at, now())) * 1e6)::bigint, coalesce(i.payload_hash, 0)
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n) LEFT JOIN LATERAL (
+        SELECT i.applied_at, i.payload_hash FROM "pgonce".inbox AS i
+        WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
+    ) AS i ON true;
 END
 $$;
 CREATE FUNCTION pgonce.inbox_heads(name text) RETURNS TABLE(topic text, key text, retry_at timestamp with time zone, parked_at timestamp with time zone)
@@ -322,6 +274,40 @@ CREATE FUNCTION pgonce.inbox_limit_idle(milliseconds bigint) RETURNS text
     AS $$
     SELECT CASE WHEN current_setting('idle_in_transaction_session_timeout') = '0'
         THEN set_config('idle_in_transaction_session_timeout', milliseconds::text, true) END
+$$;
+CREATE FUNCTION pgonce.inbox_obstacles(name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamp with time zone[], topics text[], keys text[]) RETURNS TABLE(place bigint, rows_ahead bigint, too_old boolean, aside_since bigint)
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET row_security TO 'off'
+    AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM "pgonce".inbox_check_horizon(name);
+    END IF;
+    IF (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) > ANY (times) THEN
+        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
+        WHERE m.time < (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) AND m.source <> '';
+    END IF;
+    IF NOT EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name) THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    WITH counted AS MATERIALIZED (
+        SELECT k.places, (SELECT count(*) FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
+        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k
+    )
+    SELECT n, c.ahead, false, 0::bigint FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
+    UNION ALL
+    -- Concatenating to the consumer keeps this probe on the index of biz IDs.
+    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint
+    FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n), LATERAL (
+        SELECT a.stored_at FROM "pgonce".inbox_aside AS a
+        WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
+    ) AS a;
+END
 $$;
 CREATE FUNCTION pgonce.inbox_raise_horizon(name text, keep_for interval) RETURNS void
     LANGUAGE plpgsql
@@ -398,6 +384,13 @@ BEGIN
     SELECT its_biz_id, name, its_source, its_type, its_occurrence, i.message_id, i.event_time, i.payload_hash FROM "pgonce".inbox AS i
     WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (garbled[1], garbled[2], garbled[3], garbled[4], garbled[5])
     ON CONFLICT DO NOTHING;
+END
+$$;
+CREATE FUNCTION pgonce.inbox_shard_files() RETURNS text
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    RETURN ARRAY(SELECT pg_relation_filepath(inhrelid) FROM pg_inherits WHERE inhparent = to_regclass('"pgonce".inbox') ORDER BY 1)::text;
 END
 $$;
 CREATE FUNCTION pgonce.inbox_take(name text, idle_ms bigint, of_topic text, of_key text, at_seq bigint, after_attempts integer) RETURNS boolean
@@ -680,6 +673,17 @@ CREATE TABLE pgonce.inbox_consumer (
     ignored text[] DEFAULT '{}'::text[] NOT NULL,
     retention interval DEFAULT '90 days'::interval
 );
+CREATE TABLE pgonce.schema_version (
+    id integer NOT NULL,
+    version_id bigint NOT NULL,
+    is_applied boolean NOT NULL,
+    tstamp timestamp with time zone DEFAULT now() NOT NULL
+);
+CREATE VIEW pgonce.inbox_current_epoch AS
+ SELECT hashtextextended(concat_ws(' '::text, (date_part('epoch'::text, pg_postmaster_start_time()))::numeric, COALESCE(pg_relation_filepath(to_regclass('"pgonce".inbox'::text)), pgonce.inbox_shard_files()), ( SELECT v.xmin
+           FROM pgonce.schema_version v
+          WHERE (v.version_id = 0)
+         LIMIT 1)), (0)::bigint) AS epoch;
 CREATE TABLE pgonce.inbox_discarded (
     seq bigint NOT NULL,
     discarded_at timestamp with time zone DEFAULT now() NOT NULL,
@@ -876,12 +880,6 @@ ALTER TABLE pgonce.outbox_scheduled ALTER COLUMN seq ADD GENERATED ALWAYS AS IDE
     NO MAXVALUE
     CACHE 1
 );
-CREATE TABLE pgonce.schema_version (
-    id integer NOT NULL,
-    version_id bigint NOT NULL,
-    is_applied boolean NOT NULL,
-    tstamp timestamp with time zone DEFAULT now() NOT NULL
-);
 ALTER TABLE pgonce.schema_version ALTER COLUMN id ADD GENERATED BY DEFAULT AS IDENTITY (
     SEQUENCE NAME pgonce.schema_version_id_seq
     START WITH 1
@@ -906,46 +904,46 @@ CASE
     WHEN (pg_current_xact_id() IS NOT NULL) THEN nextval('pgonce.outbox_position'::regclass)
     ELSE NULL::bigint
 END;
-INSERT INTO pgonce.http_response VALUES ('2226-11-11 12:25:34.466831+00', '\x688600786b6a802d944851e7720bdea5ee124aaaf85e0ef53a2b432e74d68acf', '\xe256cd0a66df04cd06592492bce56bbd431803774d5339a2c13e0c4fe645289d', '\xb0f7021c37518096c8b1b5e748fb6542fbac1a68a808e10273b11941a5452c9e2e1da362276eb1ce57fe1254d0d5d07a3d6c98098b3758600701cec20a7a8b6c0f5f5f35865cacc53f213ab9babb9439cc993df86fa388a7eca1f7b99bbe1ae459fe8ffa8ba4b7f4052ff970e12ee7364be985564f921710f89fc1eca26c5a9b77039c2bd1b11613');
-INSERT INTO pgonce.http_token VALUES ('2226-11-11 12:25:34.475279+00', '\x2d5c31b1ba55d784101e59d093fa5ec6527ab2bfa7efe9067f903ca7380b99b0');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 12:25:34.330909+00', '2026-12-29 12:25:34.33541+00', 6602400517840566892, 'applied', 'stock', 'shop', 'order.placed', '', '01MB0W6NVMEWNGXPYPTTNX9PWX');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 12:25:34.331131+00', '2026-12-29 12:25:34.380173+00', -2694044160254280823, 'waiting', 'stock', 'shop', 'order.placed', '', '01MB0W6NVMTY79KZ0524YMP6SC');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 12:25:34.331125+00', '2026-12-29 12:25:34.382814+00', -5713796429283574511, 'poison', 'stock', 'shop', 'order.placed', '', '01MB0W6NVMDWS8QZJJHSKY5FCC');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 12:25:34.331128+00', '2026-12-29 12:25:34.398257+00', 1174480894983804810, 'behind-poison', 'stock', 'shop', 'order.placed', '', '01MB0W6NVMR2RZ6BM9ZCF79QEC');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 12:25:34.331134+00', '2026-12-29 12:25:34.409677+00', 6168375387561822863, 'discarded-message', 'stock', 'shop', 'order.placed', '', '01MB0W6NVMB3Q1DBZG0BHS8E9S');
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 12:25:34.380173+00', '2226-11-11 12:25:34.380173+00', NULL, '2026-12-29 12:25:34.331131+00', 0, false, false, 'stock', 'orders', 'w', 'shop', 'order.placed', 'waiting', '', '01MB0W6NVMTY79KZ0524YMP6SC', '', 'not yet', '{"\\x6f7264657273","\\x77","\\x73686f70","\\x6f726465722e706c61636564","\\x77616974696e67","\\x","\\x30314d423057364e564d545937394b5a30353234594d50365343"}', '{"\\x74656e616e74","\\x5a6fc3ab","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f736f75726365","\\x73686f70","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f62697a6964","\\x77616974696e67","\\x63655f6964","\\x30314d423057364e564d545937394b5a30353234594d50365343","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f74696d65","\\x323032362d31322d32395431323a32353a33342e3333313133315a","\\x63655f706172746974696f6e6b6579","\\x77"}', '\x00ff77616974696e67');
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (2, '2026-12-29 12:25:34.382814+00', '2026-12-29 12:25:34.382814+00', '2026-12-29 12:25:34.382814+00', '2026-12-29 12:25:34.331125+00', 1, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'poison', '', '01MB0W6NVMDWS8QZJJHSKY5FCC', '', 'no such stock', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x706f69736f6e","\\x","\\x30314d423057364e564d44575338515a4a4a48534b5935464343"}', '{"\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x74656e616e74","\\x5a6fc3ab","\\x63655f736f75726365","\\x73686f70","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f62697a6964","\\x706f69736f6e","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f6964","\\x30314d423057364e564d44575338515a4a4a48534b5935464343","\\x63655f74696d65","\\x323032362d31322d32395431323a32353a33342e3333313132355a","\\x63655f706172746974696f6e6b6579","\\x70"}', '\x00ff706f69736f6e');
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (3, '2026-12-29 12:25:34.398257+00', '2026-12-29 12:25:34.398257+00', NULL, '2026-12-29 12:25:34.331128+00', 0, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'behind-poison', '', '01MB0W6NVMR2RZ6BM9ZCF79QEC', '', '', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x626568696e642d706f69736f6e","\\x","\\x30314d423057364e564d5232525a36424d395a43463739514543"}', '{"\\x63655f7370656376657273696f6e","\\x312e30","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f736f75726365","\\x73686f70","\\x63655f706172746974696f6e6b6579","\\x70","\\x63655f6964","\\x30314d423057364e564d5232525a36424d395a43463739514543","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f74696d65","\\x323032362d31322d32395431323a32353a33342e3333313132385a","\\x63655f62697a6964","\\x626568696e642d706f69736f6e","\\x74656e616e74","\\x5a6fc3ab"}', '\x00ff626568696e642d706f69736f6e');
+INSERT INTO pgonce.http_response VALUES ('2226-11-11 13:08:11.023115+00', '\x688600786b6a802d944851e7720bdea5ee124aaaf85e0ef53a2b432e74d68acf', '\xe256cd0a66df04cd06592492bce56bbd431803774d5339a2c13e0c4fe645289d', '\x32425275ab560494c2e7bc230ce154b4d06d07a33a6f6a6faf263dbd21ed2925b827e8dce6e829becd4e6bf9596f93d19436c4c1d08cdbc7bfb0ae3c107bf1cb4be3607ad0a6330a58dc23846413fa6929799ec4d89ffe046caa72c378478511d6595753810f68e0da09340eba581c602b48baca298d7a1c55bc19edad267c4ef18a64faa981e8ca');
+INSERT INTO pgonce.http_token VALUES ('2226-11-11 13:08:11.026932+00', '\x8ff87db7b8f9fba4e23e6a0b8044c7dba602b8b5a7d06a7011101661f6db5a1e');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 13:08:10.724021+00', '2026-12-29 13:08:10.811894+00', 6602400517840566892, 'applied', 'stock', 'shop', 'order.placed', '', '01MB0YMPAWBTSW02MYP5EZ8BMG');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 13:08:10.724208+00', '2026-12-29 13:08:10.823949+00', -5713796429283574511, 'poison', 'stock', 'shop', 'order.placed', '', '01MB0YMPAWRZ8JNH6NDQN889NW');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 13:08:10.724218+00', '2026-12-29 13:08:10.849935+00', -2694044160254280823, 'waiting', 'stock', 'shop', 'order.placed', '', '01MB0YMPAWP8MN2W0RKX2R0DSC');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 13:08:10.724214+00', '2026-12-29 13:08:10.864964+00', 1174480894983804810, 'behind-poison', 'stock', 'shop', 'order.placed', '', '01MB0YMPAW26HYHE2428GFYW8Q');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 13:08:10.724221+00', '2026-12-29 13:08:10.892951+00', 6168375387561822863, 'discarded-message', 'stock', 'shop', 'order.placed', '', '01MB0YMPAW522K1TAGF2G7EK7D');
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 13:08:10.823949+00', '2026-12-29 13:08:10.823949+00', '2026-12-29 13:08:10.823949+00', '2026-12-29 13:08:10.724208+00', 1, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'poison', '', '01MB0YMPAWRZ8JNH6NDQN889NW', '', 'no such stock', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x706f69736f6e","\\x","\\x30314d4230594d504157525a384a4e48364e44514e3838394e57"}', '{"\\x63655f706172746974696f6e6b6579","\\x70","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f62697a6964","\\x706f69736f6e","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f736f75726365","\\x73686f70","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f74696d65","\\x323032362d31322d32395431333a30383a31302e3732343230385a","\\x74656e616e74","\\x5a6fc3ab","\\x63655f6964","\\x30314d4230594d504157525a384a4e48364e44514e3838394e57"}', '\x00ff706f69736f6e');
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (2, '2026-12-29 13:08:10.849935+00', '2226-11-11 13:08:10.849935+00', NULL, '2026-12-29 13:08:10.724218+00', 0, false, false, 'stock', 'orders', 'w', 'shop', 'order.placed', 'waiting', '', '01MB0YMPAWP8MN2W0RKX2R0DSC', '', 'not yet', '{"\\x6f7264657273","\\x77","\\x73686f70","\\x6f726465722e706c61636564","\\x77616974696e67","\\x","\\x30314d4230594d50415750384d4e325730524b58325230445343"}', '{"\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f74696d65","\\x323032362d31322d32395431333a30383a31302e3732343231385a","\\x63655f62697a6964","\\x77616974696e67","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f6964","\\x30314d4230594d50415750384d4e325730524b58325230445343","\\x63655f706172746974696f6e6b6579","\\x77","\\x63655f736f75726365","\\x73686f70","\\x74656e616e74","\\x5a6fc3ab"}', '\x00ff77616974696e67');
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (3, '2026-12-29 13:08:10.864964+00', '2026-12-29 13:08:10.864964+00', NULL, '2026-12-29 13:08:10.724214+00', 0, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'behind-poison', '', '01MB0YMPAW26HYHE2428GFYW8Q', '', '', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x626568696e642d706f69736f6e","\\x","\\x30314d4230594d50415732364859484532343238474659573851"}', '{"\\x63655f6964","\\x30314d4230594d50415732364859484532343238474659573851","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f74797065","\\x6f726465722e706c61636564","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x74656e616e74","\\x5a6fc3ab","\\x63655f74696d65","\\x323032362d31322d32395431333a30383a31302e3732343231345a","\\x63655f736f75726365","\\x73686f70","\\x63655f706172746974696f6e6b6579","\\x70","\\x63655f62697a6964","\\x626568696e642d706f69736f6e"}', '\x00ff626568696e642d706f69736f6e');
 INSERT INTO pgonce.inbox_consumer VALUES ('stock', '-infinity', '{orders}', '{order.placed}', '{}', NULL);
-INSERT INTO pgonce.inbox_discarded VALUES (4, '2026-12-29 12:25:34.437764+00', 'stock', 'orders', 'e', 'shop', 'order.placed', 'discarded-message', '', '01MB0W6NVMB3Q1DBZG0BHS8E9S', 'no such stock', 'on-call', 'sent by hand');
-INSERT INTO pgonce.inbox_intercept VALUES ('stock', 'shop', 'order.placed', 'intercepted', '', 'parked by an operator: it crashes', '2026-12-29 12:25:34.458458+00');
-INSERT INTO pgonce.machine_history OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 12:25:34.482306+00', 'orders', 'status', '1', 'pending', 'paid');
-INSERT INTO pgonce.outbox VALUES (1, '2026-12-29 12:25:34.30764+00', NULL, '01MB0W6NV0DT1W67YEMS6WD6AN', 'shop', 'orders', 'order.placed', 'late', 'late', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6c617465');
-INSERT INTO pgonce.outbox VALUES (2, '2026-12-29 12:25:34.330909+00', NULL, '01MB0W6NVMEWNGXPYPTTNX9PWX', 'shop', 'orders', 'order.placed', 'a', 'applied', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6170706c696564');
-INSERT INTO pgonce.outbox VALUES (3, '2026-12-29 12:25:34.331105+00', NULL, '01MB0W6NVM9Q8NVKSA67RNC9QD', 'shop', 'orders', 'order.placed', 'r', 'rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff72656a6563746564');
-INSERT INTO pgonce.outbox VALUES (4, '2026-12-29 12:25:34.331111+00', NULL, '01MB0W6NVMDVSVK7DS9N5DEJVS', 'shop', 'orders', 'order.placed', 'r', 'behind-rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d72656a6563746564');
-INSERT INTO pgonce.outbox VALUES (5, '2026-12-29 12:25:34.331121+00', NULL, '01MB0W6NVM4R2P9AEPMN8T0V9R', 'shop', 'orders', 'order.placed', 'd', 'discarded-event', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6576656e74');
-INSERT INTO pgonce.outbox VALUES (6, '2026-12-29 12:25:34.331125+00', NULL, '01MB0W6NVMDWS8QZJJHSKY5FCC', 'shop', 'orders', 'order.placed', 'p', 'poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff706f69736f6e');
-INSERT INTO pgonce.outbox VALUES (7, '2026-12-29 12:25:34.331128+00', NULL, '01MB0W6NVMR2RZ6BM9ZCF79QEC', 'shop', 'orders', 'order.placed', 'p', 'behind-poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d706f69736f6e');
-INSERT INTO pgonce.outbox VALUES (8, '2026-12-29 12:25:34.331131+00', NULL, '01MB0W6NVMTY79KZ0524YMP6SC', 'shop', 'orders', 'order.placed', 'w', 'waiting', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff77616974696e67');
-INSERT INTO pgonce.outbox VALUES (9, '2026-12-29 12:25:34.331134+00', NULL, '01MB0W6NVMB3Q1DBZG0BHS8E9S', 'shop', 'orders', 'order.placed', 'e', 'discarded-message', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6d657373616765');
-INSERT INTO pgonce.outbox VALUES (10, '2026-12-29 12:25:34.449685+00', NULL, '01MB0W6NZEGJK9YHHX8RT9JQYJ', 'shop', 'orders', 'order.placed', 'a', 'pending', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff70656e64696e67');
-INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (3, 1, '2026-12-29 12:25:34.38315+00', 'orders', 'r', 'rejected by the broker');
+INSERT INTO pgonce.inbox_discarded VALUES (4, '2026-12-29 13:08:11.000263+00', 'stock', 'orders', 'e', 'shop', 'order.placed', 'discarded-message', '', '01MB0YMPAW522K1TAGF2G7EK7D', 'no such stock', 'on-call', 'sent by hand');
+INSERT INTO pgonce.inbox_intercept VALUES ('stock', 'shop', 'order.placed', 'intercepted', '', 'parked by an operator: it crashes', '2026-12-29 13:08:11.020266+00');
+INSERT INTO pgonce.machine_history OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 13:08:11.056374+00', 'orders', 'status', '1', 'pending', 'paid');
+INSERT INTO pgonce.outbox VALUES (1, '2026-12-29 13:08:10.660863+00', NULL, '01MB0YMP8ZGDD19KJ8TWVGJ5FW', 'shop', 'orders', 'order.placed', 'late', 'late', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6c617465');
+INSERT INTO pgonce.outbox VALUES (2, '2026-12-29 13:08:10.724021+00', NULL, '01MB0YMPAWBTSW02MYP5EZ8BMG', 'shop', 'orders', 'order.placed', 'a', 'applied', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6170706c696564');
+INSERT INTO pgonce.outbox VALUES (3, '2026-12-29 13:08:10.724196+00', NULL, '01MB0YMPAWGDRSW44RKFAY0RB6', 'shop', 'orders', 'order.placed', 'r', 'rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff72656a6563746564');
+INSERT INTO pgonce.outbox VALUES (4, '2026-12-29 13:08:10.724201+00', NULL, '01MB0YMPAWQYKZ6SZ466686YXS', 'shop', 'orders', 'order.placed', 'r', 'behind-rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d72656a6563746564');
+INSERT INTO pgonce.outbox VALUES (5, '2026-12-29 13:08:10.724205+00', NULL, '01MB0YMPAWF76ZCYERSKXX7TY5', 'shop', 'orders', 'order.placed', 'd', 'discarded-event', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6576656e74');
+INSERT INTO pgonce.outbox VALUES (6, '2026-12-29 13:08:10.724208+00', NULL, '01MB0YMPAWRZ8JNH6NDQN889NW', 'shop', 'orders', 'order.placed', 'p', 'poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff706f69736f6e');
+INSERT INTO pgonce.outbox VALUES (7, '2026-12-29 13:08:10.724214+00', NULL, '01MB0YMPAW26HYHE2428GFYW8Q', 'shop', 'orders', 'order.placed', 'p', 'behind-poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d706f69736f6e');
+INSERT INTO pgonce.outbox VALUES (8, '2026-12-29 13:08:10.724218+00', NULL, '01MB0YMPAWP8MN2W0RKX2R0DSC', 'shop', 'orders', 'order.placed', 'w', 'waiting', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff77616974696e67');
+INSERT INTO pgonce.outbox VALUES (9, '2026-12-29 13:08:10.724221+00', NULL, '01MB0YMPAW522K1TAGF2G7EK7D', 'shop', 'orders', 'order.placed', 'e', 'discarded-message', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6d657373616765');
+INSERT INTO pgonce.outbox VALUES (10, '2026-12-29 13:08:11.015104+00', NULL, '01MB0YMPM0H16XCPFZJ9Y571TT', 'shop', 'orders', 'order.placed', 'a', 'pending', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff70656e64696e67');
+INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (3, 1, '2026-12-29 13:08:10.868863+00', 'orders', 'r', 'rejected by the broker');
 INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (4, 3, NULL, 'orders', 'r', '');
-INSERT INTO pgonce.outbox_cursor VALUES (true, '', 1, 2, '1970-01-01 00:00:00+00', 9, '01MB0W6NVMB3Q1DBZG0BHS8E9S', '2026-12-29 12:25:34.331134+00');
-INSERT INTO pgonce.outbox_discarded VALUES (5, '2026-12-29 12:25:34.432441+00', '01MB0W6NVM4R2P9AEPMN8T0V9R', 'discarded-event', 'orders', 'd', 'on-call', 'sent by hand');
-INSERT INTO pgonce.outbox_gap VALUES (1, 1, '2026-12-29 12:25:34.406551+00');
-INSERT INTO pgonce.outbox_published VALUES (9, '2026-12-29 12:25:34.406551+00', false);
-INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2026-12-29 12:25:34.450387+00', 1, '2026-12-29 12:25:34.450031+00', '01MB0W6NZEC7MYY638GESEH5RP', 'shop', 'orders', 'order.placed', 's', 'due', 'after:0.001s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff647565');
-INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2226-11-11 12:25:34.449387+00', 2, '2026-12-29 12:25:34.450634+00', '01MB0W6NZEN3TTN1Q4JZ2782HG', 'shop', 'orders', 'order.placed', 's', 'distant', 'after:6307200000s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff64697374616e74');
-INSERT INTO pgonce.schema_version VALUES (1, 0, true, '2026-12-29 12:25:34.204218+00');
-INSERT INTO pgonce.schema_version VALUES (2, 1, true, '2026-12-29 12:25:34.211772+00');
-INSERT INTO pgonce.schema_version VALUES (3, 2, true, '2026-12-29 12:25:34.249246+00');
-INSERT INTO pgonce.schema_version VALUES (4, 3, true, '2026-12-29 12:25:34.264823+00');
-INSERT INTO pgonce.schema_version VALUES (5, 4, true, '2026-12-29 12:25:34.271128+00');
-INSERT INTO pgonce.schema_version VALUES (6, 5, true, '2026-12-29 12:25:34.280317+00');
-INSERT INTO pgonce.schema_version VALUES (7, 6, true, '2026-12-29 12:25:34.286934+00');
-INSERT INTO public.orders VALUES (1, 'paid', 'MIBDQT3N6YKLMDDHVFIC4DVZLK');
+INSERT INTO pgonce.outbox_cursor VALUES (true, '', 1, 2, '1970-01-01 00:00:00+00', 9, '01MB0YMPAW522K1TAGF2G7EK7D', '2026-12-29 13:08:10.724221+00');
+INSERT INTO pgonce.outbox_discarded VALUES (5, '2026-12-29 13:08:10.977424+00', '01MB0YMPAWF76ZCYERSKXX7TY5', 'discarded-event', 'orders', 'd', 'on-call', 'sent by hand');
+INSERT INTO pgonce.outbox_gap VALUES (1, 1, '2026-12-29 13:08:10.901627+00');
+INSERT INTO pgonce.outbox_published VALUES (9, '2026-12-29 13:08:10.901627+00', false);
+INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2026-12-29 13:08:11.015909+00', 1, '2026-12-29 13:08:11.015257+00', '01MB0YMPM0C9S2P3D2KVCXNS0F', 'shop', 'orders', 'order.placed', 's', 'due', 'after:0.001s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff647565');
+INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2226-11-11 13:08:11.014909+00', 2, '2026-12-29 13:08:11.015543+00', '01MB0YMPM0A6CA76QCSJKK3YXA', 'shop', 'orders', 'order.placed', 's', 'distant', 'after:6307200000s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff64697374616e74');
+INSERT INTO pgonce.schema_version VALUES (1, 0, true, '2026-12-29 13:08:10.456943+00');
+INSERT INTO pgonce.schema_version VALUES (2, 1, true, '2026-12-29 13:08:10.484884+00');
+INSERT INTO pgonce.schema_version VALUES (3, 2, true, '2026-12-29 13:08:10.550547+00');
+INSERT INTO pgonce.schema_version VALUES (4, 3, true, '2026-12-29 13:08:10.570868+00');
+INSERT INTO pgonce.schema_version VALUES (5, 4, true, '2026-12-29 13:08:10.576599+00');
+INSERT INTO pgonce.schema_version VALUES (6, 5, true, '2026-12-29 13:08:10.598861+00');
+INSERT INTO pgonce.schema_version VALUES (7, 6, true, '2026-12-29 13:08:10.609609+00');
+INSERT INTO public.orders VALUES (1, 'paid', 'M6GUTMQO6S7Y6Q33D26DBALIU6');
 SELECT pg_catalog.setval('pgonce.inbox_aside_seq_seq', 4, true);
 SELECT pg_catalog.setval('pgonce.machine_history_seq_seq', 1, true);
 SELECT pg_catalog.setval('pgonce.outbox_aside_seq_seq', 3, true);
