@@ -61,7 +61,7 @@ const (
 		WHERE NOT EXISTS (SELECT FROM {schema}.inbox_consumer WHERE consumer = $1 AND horizon <= $6
 			AND current_setting('transaction_isolation') = 'read committed' AND pg_relation_size('{schema}.inbox_aside') = 0)`
 
-	claimEpochSQL  = `SELECT epoch FROM {schema}.inbox_current_epoch`
+	claimEpochSQL  = `SELECT epoch FROM {schema}.inbox_current_epoch()`
 	firstClaimsSQL = `SELECT * FROM {schema}.inbox_first_claims($1, $2, $3, $4, $5)`
 
 	respellSQL = `SELECT {schema}.inbox_respell($1, $2, $3, $4, $5, $6)`
@@ -218,7 +218,7 @@ func (g *Claiming) Finish(send func(*pgx.Batch) error) error {
 		row.bids[0].learn(found, g.claims, g.Findings)
 		for _, repeat := range row.bids[1:] {
 			found.add(Finding{FirstClaimed: time.Now().UnixMicro(), FirstHash: g.claims[row.bids[0].claim].Hash})
-			repeat.learn(found, g.claims, g.Findings)
+			repeat.learn(Finding{FirstClaimed: found.FirstClaimed, FirstHash: found.FirstHash}, g.claims, g.Findings)
 		}
 	}
 	return nil

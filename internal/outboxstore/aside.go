@@ -22,7 +22,7 @@ const asideTopicsSQL = `
 // AsideTopics lists the topics that have events set aside.
 func (s *Store) AsideTopics(ctx context.Context) (topics []string, err error) {
 	var topic string
-	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
+	_, err = s.readPrimary(ctx, func(b *pgx.Batch) {
 		scanEach(b.Queue(s.schema.SQL(asideTopicsSQL)), []any{&topic}, func() { topics = append(topics, topic) })
 	})
 	return topics, err
@@ -115,9 +115,10 @@ const eventsAtSQL = `
 // copy what its argument points to.
 func (s *Store) EventsAt(ctx context.Context, positions []int64, each func(*wire.Event)) error {
 	var row wire.Event
-	return s.read(ctx, statementTimeout, func(b *pgx.Batch) {
+	_, err := s.readPrimary(ctx, func(b *pgx.Batch) {
 		scanEach(b.Queue(s.schema.SQL(eventsAtSQL), positions), row.Fields(), func() { each(&row) })
 	})
+	return err
 }
 
 // A relay that crashes between this write and its next checkpoint leaves an event

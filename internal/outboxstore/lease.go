@@ -19,6 +19,7 @@ type Lease struct {
 	store    *Store
 	holder   string
 	duration time.Duration
+	server   string // Server.Started of the server that granted it
 	// Term rises each time that any relay takes the lease.
 	Term int64
 	// Revision counts the checkpoints. It and mark are as last stored.
@@ -100,6 +101,7 @@ func (s *Store) Acquire(ctx context.Context, holder string, duration time.Durati
 		scanEach(b.Queue(s.schema.SQL(loadGapsSQL), holder), []any{&g.First, &g.Last}, func() { gaps = append(gaps, g) })
 	})
 	if err == nil && l.Term != 0 {
+		l.server = a.Now.Server.Started
 		a.Lease, a.Cursor = l, cursor.New(l.mark, markID, gaps)
 	}
 	return a, err
@@ -117,13 +119,14 @@ func (s *Store) Release(ctx context.Context, holder string) error {
 // The database may have been rewound since the events were read. So the revision
 // must be the one that this relay stored last, and the event at the new mark must
 // be the one that it read. A mark that is stored already needs no event, which may
-// have been deleted since.
+// have been deleted since. The server must be the same too: a promoted standby may
+// have the last checkpoint, but not the events that were set aside after it.
 var checkpointSQL = `
 	WITH stored AS (
 		UPDATE {schema}.outbox_cursor
 		SET revision = revision + 1, lease_until = clock_timestamp() + make_interval(secs => $4),
 			mark = $5, mark_id = ` + idAt("$5") + `, newest = greatest(newest, $7)
-		WHERE holder = $1 AND term = $2 AND revision = $3
+		WHERE holder = $1 AND term = $2 AND revision = $3 AND ` + serverStarted + ` = $13
 			AND ` + idAt("$5") + ` IN ($6::text, CASE WHEN mark = $5 THEN '' END)
 		RETURNING 1
 	), closed AS (
@@ -165,7 +168,7 @@ func (l *Lease) Checkpoint(ctx context.Context, p cursor.Progress, newest time.T
 	var stored bool
 	err := l.store.write(ctx, leaseTimeout, func(b *pgx.Batch) {
 		scanRow(b.Queue(l.store.checkpoint, l.holder, l.Term, l.Revision, l.duration.Seconds(),
-			p.Mark, p.MarkID, newest, closed, firsts, lasts, published, l.mark), &stored)
+			p.Mark, p.MarkID, newest, closed, firsts, lasts, published, l.mark, l.server), &stored)
 	})
 	if err != nil {
 		return fmt.Errorf("store the cursor: %w", err)

@@ -48,13 +48,14 @@ CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'INSERT ON {sch
 
 -- Only await_standby sets this, and nothing reads it.
 CREATE SEQUENCE {schema}.standby_probe;
-GRANT SELECT, UPDATE ON SEQUENCE {schema}.standby_probe TO PUBLIC;
+GRANT SELECT ON SEQUENCE {schema}.standby_probe TO PUBLIC; -- for pg_dump
 
 -- Makes the caller's commit wait until the synchronous standby has all that the
 -- caller has seen. PostgreSQL waits only in a transaction that has written to
--- its log. Setting a sequence does, without a lock or a dead row.
+-- its log. Setting a sequence does, without a lock or a dead row. It runs as its
+-- owner, so that no role needs a grant on that sequence.
 -- +goose StatementBegin
-CREATE FUNCTION {schema}.await_standby() RETURNS boolean LANGUAGE sql AS $$
+CREATE FUNCTION {schema}.await_standby() RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE WHEN current_setting('synchronous_standby_names') <> '' THEN setval('{schema}.standby_probe', 1) = 1 ELSE false END
 $$;
 -- +goose StatementEnd
@@ -136,13 +137,16 @@ GRANT EXECUTE ON FUNCTION {schema}.inbox_shard_files TO PUBLIC;
 -- The epoch changes whenever the database may have gone back, and on some harmless
 -- occasions, such as a restart. Each kind of restore changes a part: a physical one
 -- or a failover the server's start, a logical one the path of the table's file, and
--- one that reloads rows their xmin. Each claim reads it, so it is a view, which
--- costs less than a function.
-CREATE VIEW {schema}.inbox_current_epoch AS
+-- one that reloads rows their xmin. Each claim reads it, so it has the form of
+-- a table, which lets PostgreSQL plan its body as part of the caller's statement.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_current_epoch() RETURNS TABLE (epoch bigint) LANGUAGE sql STABLE AS $$
 SELECT hashtextextended(concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric,
     coalesce(pg_relation_filepath(to_regclass('{schema}.inbox')), {schema}.inbox_shard_files()),
-    (SELECT v.xmin FROM {schema}.schema_version AS v WHERE v.version_id = 0 LIMIT 1)), 0) AS epoch;
-GRANT SELECT ON {schema}.inbox_current_epoch TO PUBLIC;
+    (SELECT v.xmin FROM {schema}.schema_version AS v WHERE v.version_id = 0 LIMIT 1)), 0)
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_current_epoch TO PUBLIC;
 
 -- The epoch, for a caller that has claimed nothing. The lock waits for a restore
 -- that is under way, as a claim does.
@@ -150,7 +154,7 @@ GRANT SELECT ON {schema}.inbox_current_epoch TO PUBLIC;
 CREATE OR REPLACE FUNCTION {schema}.inbox_epoch() RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     LOCK TABLE ONLY {schema}.inbox IN ACCESS SHARE MODE;
-    RETURN (SELECT epoch FROM {schema}.inbox_current_epoch);
+    RETURN (SELECT epoch FROM {schema}.inbox_current_epoch());
 END
 $$;
 -- +goose StatementEnd

@@ -96,6 +96,8 @@ func asRepository(t *testing.T, version module.Version, packed string) []string 
 	testenv.Program(t, "git")
 	repository := filepath.Join(t.TempDir(), "pgonce")
 	require.NoError(t, zip.Unzip(repository, version, packed))
+	// A linked worktree has a file of this name, which would lead git to the real repository.
+	require.NoError(t, os.RemoveAll(filepath.Join(repository, ".git")))
 	env := []string{
 		"GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1",
 		"GIT_CONFIG_KEY_0=url.file://" + repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + modulePath,
