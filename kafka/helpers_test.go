@@ -168,8 +168,15 @@ func requireKeysInOrder(t testing.TB, records []inbox.Record) {
 // lag returns the group's state in the first partition, and its total lag.
 func lag(t testing.TB, config kafka.Config, options kafka.SourceConfig) (first kafka.PartitionLag, total int64) {
 	t.Helper()
-	lags, err := kafka.GroupLag(t.Context(), config, options.Group, options.Topics...)
-	require.NoError(t, err)
+	// After a broker has died, the group's new coordinator needs a moment.
+	var lags []kafka.PartitionLag
+	testenv.Eventually(t, "the lag to be readable", func() bool {
+		var err error
+		if lags, err = kafka.GroupLag(t.Context(), config, options.Group, options.Topics...); err != nil {
+			t.Log(err)
+		}
+		return err == nil
+	})
 	for _, partition := range lags {
 		total += partition.Lag
 	}
