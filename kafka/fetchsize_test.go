@@ -54,6 +54,7 @@ func (c replyConn) Write(reply []byte) (int, error) { return c.write(c.Conn, rep
 
 func TestFetchQuotaSlowsTheSourceAndDuplicatesNothing(t *testing.T) {
 	t.Parallel()
+	testenv.NeedApacheKafka(t)
 	// Kafka lets ten seconds' worth pass at once. This is twenty.
 	const quota, n = 1 << 20, 2000
 	config, topic := shared(t), testenv.Topic(t, 12)

@@ -22,6 +22,10 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 
 func startDemo(t *testing.T, args ...string) *stack.Process {
 	t.Helper()
+	// With empty caches the demo's own builds could take all the time that it is given.
+	for _, program := range []string{"cmd/relay", "examples/order-service", "examples/stock-service"} {
+		testenv.Build(t, "github.com/pgonce/pgonce/"+program)
+	}
 	return testenv.Start(t, stack.Command{
 		Path: testenv.Build(t, "github.com/pgonce/pgonce/examples/demo"),
 		Args: args,
