@@ -36,5 +36,3 @@ CREATE TABLE {schema}.inbox_skipped (
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_consumer', 'SELECT, INSERT, UPDATE ON {schema}.inbox_skipped');
 CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_skipped');
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'DELETE ON {schema}.inbox_skipped');
-
-DROP PROCEDURE {schema}.carry_grants;
