@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 )
@@ -165,7 +166,7 @@ func sequenceFaults(ctx context.Context, s store, thorough bool) ([]Finding, err
 }
 
 func (a *Admin) checkFlow(ctx context.Context) ([]Finding, error) {
-	s, _, err := a.readStatus(ctx, gaugeRows, false)
+	s, _, err := a.readStatus(ctx, operatordb.MostCounted, false)
 	if err != nil {
 		return nil, err
 	}

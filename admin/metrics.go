@@ -9,12 +9,12 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
+	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/telemetry"
 )
 
 const (
-	gaugeRows    = 1_000_000
 	gaugeTimeout = 8 * time.Second // below Prometheus's default for a scrape
 	gaugeMaxAge  = 2 * time.Second
 )
@@ -22,8 +22,8 @@ const (
 // Observe reports Status as gauges named pgonce.outbox.* and pgonce.inbox.*,
 // until stop is called. A nil provider means OpenTelemetry's global one.
 //
-// Its cost is bounded. It reads only when the gauges are collected, stops each
-// count at a million rows, and reuses a reading for two seconds, or for ten
+// Its cost is bounded. It reads only when the gauges are collected, estimates
+// large counts as Status does, and reuses a reading for two seconds, or for ten
 // times as long as the reading took. While any database cannot be read,
 // pgonce.status.up is 0, and gauges are absent rather than stale: those of a
 // consumer's database, or for the outbox's all of them.
@@ -144,7 +144,7 @@ func (c *statusCache) read(ctx context.Context) (Status, error) {
 	if time.Now().After(c.expires) {
 		ctx, cancel := context.WithTimeout(ctx, gaugeTimeout)
 		defer cancel()
-		status, cost, err := c.admin.readStatus(ctx, gaugeRows, true)
+		status, cost, err := c.admin.readStatus(ctx, operatordb.MostCounted, true)
 		if err == nil {
 			c.trouble.Clear()
 		} else if c.trouble.Fail(err) {

@@ -2,10 +2,10 @@ package admin
 
 import (
 	"context"
-	"math"
 	"sync"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
@@ -35,6 +35,10 @@ type Status struct {
 	OldestGapSeconds float64 `json:"oldest_gap_seconds"`
 	// GapHolders are up to ten transactions that keep gaps open.
 	GapHolders []Transaction `json:"gap_holders"`
+
+	// Estimated has the JSON names of the counts above that are estimates, such as
+	// "pending". The age that goes with such a count may be too low.
+	Estimated []string `json:"estimated"`
 
 	Consumers []ConsumerStatus `json:"consumers"`
 
@@ -76,19 +80,29 @@ type ConsumerStatus struct {
 	LagUnknown string  `json:"lag_unknown,omitempty"`
 }
 
-// Status counts all but mismatches exactly, so it takes longer as the backlog
-// grows. Published events cost nothing.
+// Status takes about as long at any size. It counts up to 10,000 rows of each
+// kind, and estimates where there are more: see Status.Estimated.
 //
 // A broker that does not answer is no error: see
 // ConsumerStatus.LagUnknown. Where a consumer's database cannot be read, the rest
 // comes with an error that matches [ErrPartial].
 func (a *Admin) Status(ctx context.Context) (Status, error) {
-	s, _, err := a.readStatus(ctx, math.MaxInt64, true)
+	return a.statusWithLags(ctx, operatordb.MostCounted)
+}
+
+// ExactStatus is [Admin.Status] without estimates, so it takes longer as the
+// backlog grows. Published events cost nothing.
+func (a *Admin) ExactStatus(ctx context.Context) (Status, error) {
+	return a.statusWithLags(ctx, operatordb.CountAll)
+}
+
+func (a *Admin) statusWithLags(ctx context.Context, most int64) (Status, error) {
+	s, _, err := a.readStatus(ctx, most, true)
 	a.addLags(ctx, s.Consumers)
 	return s, err
 }
 
-// readStatus stops each count at most rows. It also returns how long the
+// readStatus counts up to most rows of each kind. It also returns how long the
 // counts took, without the wait for consumers' databases that did not answer.
 func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) (s Status, cost time.Duration, err error) {
 	began := time.Now()
@@ -104,7 +118,7 @@ func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) 
 		Pending: counts.Pending, Scheduled: counts.Scheduled, Parked: counts.Parked, Held: counts.Held, OldestPendingSeconds: counts.OldestPendingSeconds,
 		ActiveRelay: counts.ActiveRelay, Mark: counts.Mark, Gaps: counts.Gaps, OldestGapSeconds: counts.OldestGapSeconds,
 		GapHolders: convert(holders, func(t outboxstore.Transaction) Transaction { return Transaction(t) }),
-		Consumers:  []ConsumerStatus{}, Anomalies: []AnomalyGroup{},
+		Estimated:  counts.Estimated, Consumers: []ConsumerStatus{}, Anomalies: []AnomalyGroup{},
 	}
 	type inboxes struct {
 		statuses  []ConsumerStatus

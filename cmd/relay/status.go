@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,13 +15,17 @@ import (
 
 func (a *app) statusCommand() *cobra.Command {
 	var connections connectionFlags
+	var exact bool
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the backlog, the active relay, and what is stuck",
 		Long: `Show the backlog, the active relay, open gaps, each consumer's state, and the
 anomalies that wait to be cleared: skipped records, mismatches and rewinds.
 No event is counted twice. A consumer's lag needs Kafka's addresses. If a
-consumer's database cannot be read, the rest is shown and the exit code is not 0.`,
+consumer's database cannot be read, the rest is shown and the exit code is not 0.
+
+Counts above 10,000 are estimates, so that status is quick at any size. They
+read "about", and JSON lists them under "estimated".`,
 		Example: `  relay status
   relay status --json --consumer-database-url postgres://app@localhost/stock`,
 		Args: cobra.NoArgs,
@@ -28,32 +34,46 @@ consumer's database cannot be read, the rest is shown and the exit code is not 0
 			if err != nil {
 				return err
 			}
-			status, err := operations.Status(cmd.Context())
+			read := operations.Status
+			if exact {
+				read = operations.ExactStatus
+			}
+			status, err := read(cmd.Context())
 			if err != nil && !errors.Is(err, admin.ErrPartial) {
 				return err
 			}
 			return cmp.Or(a.print(status, func(p page) { p.status(status) }), err)
 		},
 	}
+	cmd.Flags().BoolVar(&exact, "exact", false, "count every row instead of estimating, however long that takes")
 	connections.bindConsumers(cmd.Flags())
 	connections.bindGroups(cmd.Flags())
 	connections.bindKafka(cmd.Flags())
 	return cmd
 }
 
-func (p page) status(s admin.Status) {
-	withOldest := func(n int64, seconds float64) string {
-		if n == 0 {
-			return "0"
-		}
-		return fmt.Sprintf("%d, the oldest for %s", n, age(seconds))
+// counted writes the count with the given JSON name, and says if it is an estimate.
+func counted(n int64, name string, estimated []string) string {
+	if slices.Contains(estimated, name) {
+		return fmt.Sprintf("about %d", n)
 	}
+	return strconv.FormatInt(n, 10)
+}
+
+func withOldest(count string, seconds float64) string {
+	if strings.TrimPrefix(count, "about ") == "0" {
+		return count
+	}
+	return fmt.Sprintf("%s, the oldest for %s", count, age(seconds))
+}
+
+func (p page) status(s admin.Status) {
 	p.linef("active relay\t%s", cmp.Or(s.ActiveRelay, "none"))
-	p.linef("pending\t%s", withOldest(s.Pending, s.OldestPendingSeconds))
-	p.linef("scheduled\t%d", s.Scheduled)
-	p.linef("parked\t%d", s.Parked)
-	p.linef("held\t%d", s.Held)
-	p.linef("gaps\t%s", withOldest(s.Gaps, s.OldestGapSeconds))
+	p.linef("pending\t%s", withOldest(counted(s.Pending, "pending", s.Estimated), s.OldestPendingSeconds))
+	p.linef("scheduled\t%s", counted(s.Scheduled, "scheduled", s.Estimated))
+	p.linef("parked\t%s", counted(s.Parked, "parked", s.Estimated))
+	p.linef("held\t%s", counted(s.Held, "held", s.Estimated))
+	p.linef("gaps\t%s", withOldest(counted(s.Gaps, "gaps", s.Estimated), s.OldestGapSeconds))
 
 	if len(s.GapHolders) > 0 {
 		p.linef("\nGAP HELD BY PID\tDATABASE\tUSER\tAPPLICATION\tSTATE\tOPEN FOR\tENQUEUED")
@@ -70,7 +90,7 @@ func (p page) status(s admin.Status) {
 		p.linef("\nCONSUMER\tDATABASE\tTOPICS\tPARKED\tRETRYING\tHELD\tLAST CLAIM\tLAG")
 	}
 	for _, c := range s.Consumers {
-		lag := withOldest(c.Lag, c.LagSeconds)
+		lag := withOldest(strconv.FormatInt(c.Lag, 10), c.LagSeconds)
 		if c.LagUnknown != "" {
 			lag = "unknown: " + c.LagUnknown
 		}

@@ -40,7 +40,7 @@ const opTombstoneSQL = `(octet_length(payload) = 0 AND coalesce(headers ->> '` +
 
 // The state of the outbox_aside row a.
 const opOutboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
-	WHEN EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = a.topic AND p.key = a.key AND p.parked_at IS NOT NULL) THEN 'held'
+	WHEN EXISTS (SELECT FROM {schema}.outbox_aside AS p WHERE p.topic = a.topic AND p.key = a.key AND p.parked_at IS NOT NULL OFFSET 0) THEN 'held'
 	ELSE 'pending' END`
 
 // The row matches a Selector.
@@ -48,53 +48,6 @@ const opOutboxChosenSQL = `(@id::text = '' OR o.id = @id) AND (@biz_id::text = '
 		AND (@topic::text = '' OR o.topic = @topic) AND (@key::text = '' OR o.key = @key)
 		AND (@source::text = '' OR o.source = @source) AND (@type::text = '' OR o.type = @type)
 		AND (@occurrence::text = '' OR o.occurrence = @occurrence)`
-
-// Counts is the size of the backlog and the state of the cursor, from one snapshot.
-type Counts struct {
-	Pending, Scheduled, Parked, Held, Mark, Gaps int64
-	OldestPendingSeconds, OldestGapSeconds       float64
-	ActiveRelay                                  string
-}
-
-// An event may be set aside before the cursor has passed it. It counts as aside.
-const opOutboxStatusSQL = `
-WITH unread AS (
-	SELECT count(*) AS n, min(o.created_at) AS oldest
-	FROM (
-		(SELECT position, created_at FROM {schema}.outbox
-			WHERE position > (SELECT mark FROM {schema}.outbox_cursor) ORDER BY position LIMIT @most::bigint)
-		UNION ALL
-		(SELECT f.* FROM {schema}.outbox_gap AS g, LATERAL (
-			SELECT position, created_at FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last OFFSET 0) AS f
-			LIMIT @most::bigint)
-	) AS o
-	WHERE NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position)
-), aside AS (
-	SELECT count(*) FILTER (WHERE state = 'held') AS held, count(*) FILTER (WHERE state = 'pending') AS n,
-		min(position) FILTER (WHERE state = 'pending') AS first
-	FROM (SELECT a.position, ` + opOutboxStateSQL + ` AS state FROM {schema}.outbox_aside AS a LIMIT @most::bigint) AS a
-), due AS (
-	SELECT count(*) AS n, min(greatest(due_at, scheduled_at)) AS oldest
-	FROM (SELECT due_at, scheduled_at FROM {schema}.outbox_scheduled WHERE due_at <= now() LIMIT @most::bigint) AS s
-), gaps AS (
-	SELECT count(*) AS n, min(opened_at) AS oldest FROM (SELECT opened_at FROM {schema}.outbox_gap LIMIT @most::bigint) AS g
-)
-SELECT unread.n + aside.n + due.n,
-	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_scheduled WHERE due_at > now() LIMIT @most::bigint) AS s),
-	(SELECT count(*) FROM (SELECT FROM {schema}.outbox_aside WHERE parked_at IS NOT NULL LIMIT @most::bigint) AS a),
-	aside.held,
-	greatest(extract(epoch FROM now() - least(unread.oldest, due.oldest,
-		(SELECT created_at FROM {schema}.outbox WHERE position = aside.first))), 0)::float8,
-	CASE WHEN c.lease_until > now() THEN c.holder ELSE '' END, c.mark,
-	gaps.n, greatest(extract(epoch FROM now() - gaps.oldest), 0)::float8
-FROM {schema}.outbox_cursor AS c, unread, aside, due, gaps`
-
-// Count stops each count at most rows.
-func (o Operator) Count(ctx context.Context, most int64) (c Counts, err error) {
-	err = o.DB.Row(ctx, opOutboxStatusSQL, pgx.NamedArgs{"most": most},
-		&c.Pending, &c.Scheduled, &c.Parked, &c.Held, &c.OldestPendingSeconds, &c.ActiveRelay, &c.Mark, &c.Gaps, &c.OldestGapSeconds)
-	return c, err
-}
 
 // Transaction converts to admin.Transaction.
 type Transaction struct {
@@ -115,7 +68,7 @@ SELECT coalesce(pid, 0), coalesce(s.datname::text, ''), coalesce(s.usename::text
 	coalesce(s.state, ''), greatest(extract(epoch FROM now() - s.xact_start), 0)::float8, w.enqueued IS NOT NULL
 FROM (SELECT *, true AS enqueued FROM writers) AS w
 FULL JOIN (SELECT * FROM pg_stat_activity WHERE backend_xid IS NOT NULL) AS s USING (pid)
-WHERE s.xact_start IS NULL OR s.xact_start <= (SELECT max(opened_at) FROM {schema}.outbox_gap)
+WHERE s.xact_start IS NULL OR s.xact_start <= (SELECT opened_at FROM {schema}.outbox_gap ORDER BY first DESC LIMIT 1)
 ORDER BY w.enqueued NULLS LAST, age(s.backend_xid) DESC
 LIMIT 10`
 
