@@ -26,6 +26,13 @@ type Status struct {
 
 	// ActiveRelay names the holder of the lease, and is empty if nobody holds it.
 	ActiveRelay string `json:"active_relay"`
+	// RelayOverdueSeconds is how long ago the active relay should have renewed its
+	// lease. More than a second or two means that it is frozen, dead or cut off.
+	RelayOverdueSeconds float64 `json:"relay_overdue_seconds"`
+	// RelayTrouble is up to 100 things that the active relay cannot publish to,
+	// brokers first. RelayTroubleOmitted counts the others.
+	RelayTrouble        []RelayTrouble `json:"relay_trouble"`
+	RelayTroubleOmitted int            `json:"relay_trouble_omitted"`
 	// Mark is the highest position that the relay has dealt with.
 	Mark int64 `json:"mark"`
 
@@ -119,6 +126,9 @@ func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) 
 		ActiveRelay: counts.ActiveRelay, Mark: counts.Mark, Gaps: counts.Gaps, OldestGapSeconds: counts.OldestGapSeconds,
 		GapHolders: convert(holders, func(t outboxstore.Transaction) Transaction { return Transaction(t) }),
 		Estimated:  counts.Estimated, Consumers: []ConsumerStatus{}, Anomalies: []AnomalyGroup{},
+	}
+	if err := a.addRelayState(ctx, &s); err != nil {
+		return Status{}, time.Since(began), err
 	}
 	type inboxes struct {
 		statuses  []ConsumerStatus

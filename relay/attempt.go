@@ -169,6 +169,11 @@ func (s *sender) reportHealth(o outcome) {
 	} else if s.trouble.Fail(o.err) {
 		s.log.Warn("cannot publish; events wait and are retried", "topic", s.topic, "error", o.err)
 	}
+	if at := (target{topic: s.topic, partition: wholeTopic}); o.err == nil {
+		s.troubles.clear(at)
+	} else {
+		s.troubles.set(at, trouble{err: o.err, since: time.Now()})
+	}
 	if o.err == nil || o.unavailable || len(o.acknowledged) > 0 {
 		s.publishingStall.Clear()
 	} else {

@@ -27,6 +27,7 @@ type term struct {
 	reader       reader
 	window       *window
 	checkpointer checkpointer
+	troubles     troubles
 
 	sendersMu sync.Mutex
 	senders   map[string]*sender // by topic
@@ -103,5 +104,6 @@ func (t *term) readLog(ctx context.Context) error {
 	t.resumeSenders(topics)
 	t.start(t.releaseScheduled)
 	t.start(t.cleanUp)
+	t.start(t.keepReport)
 	return t.reader.run(ctx)
 }

@@ -1,0 +1,83 @@
+package outboxstore
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/operatordb"
+)
+
+// Trouble is something that the active relay cannot publish to. It converts to admin.RelayTrouble.
+type Trouble struct {
+	Broker    string  `json:"broker"`
+	Topic     string  `json:"topic"`
+	Partition *int    `json:"partition"`
+	Error     string  `json:"error"`
+	Seconds   float64 `json:"seconds"`
+}
+
+// Report is what the active relay says about itself.
+type Report struct {
+	RenewEvery time.Duration
+	// BrokersReached is nil unless some brokers do not answer.
+	BrokersReached *int
+	Trouble        []Trouble
+	Omitted        int
+}
+
+const reportSQL = `
+	WITH ` + inTerm + `, stored AS (
+		INSERT INTO {schema}.outbox_report (term, reported_at, lease, renew_every, brokers_reached, trouble, trouble_omitted)
+		SELECT $2, now(), make_interval(secs => $3), make_interval(secs => $4), $5::int, $6::text::jsonb, $7::int FROM in_term
+		ON CONFLICT (only_row) DO UPDATE SET term = excluded.term, reported_at = excluded.reported_at,
+			lease = excluded.lease, renew_every = excluded.renew_every, brokers_reached = excluded.brokers_reached,
+			trouble = excluded.trouble, trouble_omitted = excluded.trouble_omitted
+	)
+	SELECT EXISTS (SELECT FROM in_term)`
+
+// Report replaces the stored report.
+func (l *Lease) Report(ctx context.Context, r Report) error {
+	trouble, err := json.Marshal(append([]Trouble{}, r.Trouble...))
+	if err != nil {
+		return err
+	}
+	return l.writeInTerm(ctx, reportSQL, l.duration.Seconds(), r.RenewEvery.Seconds(), r.BrokersReached, string(trouble), r.Omitted)
+}
+
+// The report r is that of the relay which holds the lease c.
+const currentReport = `{schema}.outbox_report AS r JOIN {schema}.outbox_cursor AS c ON c.term = r.term AND c.lease_until > now()`
+
+const opTroubleSQL = `
+	SELECT coalesce(t.broker, ''), coalesce(t.topic, ''), t.partition, coalesce(t.error, ''),
+		coalesce(t.seconds, 0) + greatest(extract(epoch FROM now() - r.reported_at), 0)::float8
+	FROM ` + currentReport + `,
+		jsonb_to_recordset(r.trouble) AS t(broker text, topic text, partition int, error text, seconds float8)`
+
+// The lease was last renewed at lease_until - lease.
+const opRelayStateSQL = `
+	SELECT coalesce(max(r.trouble_omitted), 0),
+		greatest(max(extract(epoch FROM now() - (c.lease_until - r.lease + r.renew_every))), 0)::float8
+	FROM ` + currentReport
+
+// RelayState is what is known of the active relay. It is empty if there is none,
+// or one of the first release.
+type RelayState struct {
+	Trouble []Trouble
+	Omitted int
+	// OverdueSeconds is how long ago it should have renewed its lease.
+	OverdueSeconds float64
+}
+
+// RelayState reads the active relay's report.
+func (o Operator) RelayState(ctx context.Context) (s RelayState, err error) {
+	if err = o.DB.Row(ctx, opRelayStateSQL, pgx.NamedArgs{}, &s.Omitted, &s.OverdueSeconds); err != nil {
+		return s, err
+	}
+	s.Trouble, err = operatordb.Collect(ctx, o.DB, opTroubleSQL, nil, func(t *Trouble) []any {
+		return []any{&t.Broker, &t.Topic, &t.Partition, &t.Error, &t.Seconds}
+	})
+	return s, err
+}
