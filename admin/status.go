@@ -85,6 +85,10 @@ type ConsumerStatus struct {
 	Lag        int64   `json:"lag"`
 	LagSeconds float64 `json:"lag_seconds"`
 	LagUnknown string  `json:"lag_unknown,omitempty"`
+	// Pauses are in force until [Admin.Resume]. That of the whole consumer comes first.
+	Pauses []Pause `json:"pauses"`
+	// Limits are up to ten that its running instances have reached, the oldest first.
+	Limits []Limit `json:"limits"`
 }
 
 // Status takes about as long at any size. It counts up to 10,000 rows of each
@@ -162,6 +166,9 @@ func inboxStatuses(ctx context.Context, consumers []consumer, most int64) ([]Con
 		}
 		statuses[i] = ConsumerStatus{
 			Name: c.Name, Database: c.Database, Topics: c.Topics, Parked: n.Parked, Retrying: n.Retrying, Held: n.Held, LastClaim: n.LastClaim,
+		}
+		if err := c.addPausesAndLimits(ctx, &statuses[i]); err != nil {
+			return nil, err
 		}
 	}
 	return statuses, nil

@@ -107,6 +107,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(
 		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.anomaliesCommand(), a.traceCommand(),
 		a.reconcileCommand(), a.replayCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
+		a.pauseCommand(), a.resumeCommand(),
 	)
 	return root
 }
