@@ -17,8 +17,8 @@
 //
 //  1. Its statements, as a method of Operator in internal/outboxstore or
 //     internal/inboxstore, whichever owns the table. Parked messages are in both,
-//     so an operation on them is a method of both and of the interface aside in
-//     parked.go. A row type that both return goes in internal/operatordb.
+//     so an operation on them is a method of both and of the interface asideTable in
+//     aside.go. A row type that both return goes in internal/operatordb.
 //  2. A method of [Admin], in a file named after it. parked.go is an example of one
 //     that changes rows, and trace.go of one that reads every database.
 //  3. A command in cmd/relay or a handler in admin/dashboard, which only call that method.
@@ -95,11 +95,12 @@ type Admin struct {
 	kafka  *kafka.Config
 	groups map[string]string
 	log    *slog.Logger
+	silent *silences
 }
 
 // New checks cfg. It does not touch the database.
 func New(pool *pgxpool.Pool, cfg Config) (*Admin, error) {
-	a := &Admin{kafka: cfg.Kafka, groups: maps.Clone(cfg.Groups), log: cmp.Or(cfg.Logger, slog.Default())}
+	a := &Admin{kafka: cfg.Kafka, groups: maps.Clone(cfg.Groups), log: cmp.Or(cfg.Logger, slog.Default()), silent: &silences{}}
 	for _, db := range append([]Database{{Pool: pool}}, cfg.Consumers...) {
 		if db.Pool == nil {
 			return nil, errors.New("admin: a pool is nil: pass one to New, and one in each of Config.Consumers")

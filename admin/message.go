@@ -1,12 +1,15 @@
 package admin
 
 import (
+	"math"
 	"strings"
 	"time"
 	"unicode/utf8"
 
+	"github.com/pgonce/pgonce/admin/internal/cause"
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/safe"
 )
 
 // Message is an event in the outbox or, with a Consumer, a message in an inbox.
@@ -19,6 +22,7 @@ type Message struct {
 	//   - "pending": the relay keeps trying to publish it;
 	//   - "retrying": the consumer tries it again at RetryAt;
 	//   - "intercepted": it will be parked when it arrives;
+	//   - "scheduled": it goes out at DueAt;
 	//   - "missing": Reconcile found no trace of it in the inbox.
 	State      string `json:"state"`
 	Consumer   string `json:"consumer,omitempty"`
@@ -33,10 +37,13 @@ type Message struct {
 	// messages that agree in everything above, as a mismatch may with the first payload.
 	Seq int64 `json:"seq,omitempty"`
 	// Time is the event's own time.
-	Time time.Time `json:"time,omitzero"`
+	Time  time.Time `json:"time,omitzero"`
+	DueAt time.Time `json:"due_at,omitzero"`
 
 	// Reason is the last failure, or what the operator who parked it gave.
-	Reason   string    `json:"reason,omitempty"`
+	Reason string `json:"reason,omitempty"`
+	// Group is the ID of its ParkedGroup, if it has failed.
+	Group    string    `json:"group,omitempty"`
 	Attempts int       `json:"attempts"`
 	ParkedAt time.Time `json:"parked_at,omitzero"`
 	RetryAt  time.Time `json:"retry_at,omitzero"`
@@ -44,6 +51,13 @@ type Message struct {
 	// still keeps, or is a mismatch. Its operation may have been applied before,
 	// so a retry needs Force.
 	Unprovable bool `json:"unprovable,omitempty"`
+	// Intercepted says that an operator has stopped it by its identity, as one does
+	// when it crashes its consumer. See [Admin.Retry].
+	Intercepted bool `json:"intercepted,omitempty"`
+	// These name the message that a held one waits for: the first of its key.
+	HeldByID    string `json:"held_by_id,omitempty"`
+	HeldByBizID string `json:"held_by_biz_id,omitempty"`
+	HeldBySeq   int64  `json:"held_by_seq,omitempty"`
 	// Origin says where the broker keeps the message.
 	Origin string `json:"origin,omitempty"`
 
@@ -66,22 +80,56 @@ type Selector struct {
 	Source, Type, Occurrence string
 	// Seq chooses one message of an inbox by its Message.Seq.
 	Seq int64
-	// All must be set to change messages with none of the fields above, so that
+	// All must be set to change messages with no other field but Consumer, so that
 	// an empty variable cannot choose everything.
 	All bool
+
+	// The rest serves to list, group, retry and discard. Other operations refuse it.
+
+	// Group is the ID of a ParkedGroup.
+	Group string
+	// Error is a part of Message.Reason, letter for letter.
+	Error string
+	// Since and Until bound the time at which a message was parked or, if it is not,
+	// set aside; in the outbox, enqueued. For a scheduled event they bound the time
+	// at which it is due. Until is exclusive, and either may be zero.
+	Since, Until time.Time
+	// Intercepted chooses only the messages with Message.Intercepted.
+	Intercepted bool
 }
 
 func (s Selector) narrows() bool { return s != Selector{Consumer: s.Consumer, All: s.All} }
 
 func (s Selector) requireChoice() error {
 	if !s.All && !s.narrows() {
-		return invalid("nothing is chosen: give an ID, a biz ID, a key or a topic, or ask for all")
+		return invalid("nothing is chosen: give an ID, a biz ID, a key, a topic, a group or an error, or ask for all")
 	}
 	return nil
 }
 
 // stored checks s, and returns it in the form in which the tables hold names.
 func (s Selector) stored() (operatordb.Selector, error) {
+	if s.Group != "" || s.Error != "" || !s.Since.IsZero() || !s.Until.IsZero() || s.Intercepted {
+		return operatordb.Selector{}, invalid("a selector's group, error, times and interception serve only to list, retry and discard: leave them out")
+	}
+	return s.storedForAside()
+}
+
+// storedForAside is stored for the operations that heed every field.
+func (s Selector) storedForAside() (operatordb.Selector, error) {
+	if s.Group != "" {
+		s.Group = strings.ToLower(strings.TrimSpace(s.Group))
+		if len(s.Group) != cause.IDLength || strings.Trim(s.Group, "0123456789abcdef") != "" {
+			return operatordb.Selector{}, invalid("%.80q is no group: give an ID from `relay parked groups`", s.Group)
+		}
+	}
+	if !s.Until.IsZero() && !s.Since.Before(s.Until) {
+		return operatordb.Selector{}, invalid("the time range is empty: since (%s) must be before until (%s)", s.Since.Format(time.RFC3339), s.Until.Format(time.RFC3339))
+	}
+	if s.Intercepted && s.Consumer == "" {
+		return operatordb.Selector{}, invalid("only a consumer intercepts messages: give its name")
+	}
+	s.Error = safe.Text(s.Error, math.MaxInt) // Errors are stored with their line breaks escaped.
 	if s.Seq < 0 || s.Seq > 0 && s.Consumer == "" {
 		return operatordb.Selector{}, invalid("seq %d chooses nothing: give a consumer, and a number from the list of its parked messages", s.Seq)
 	}

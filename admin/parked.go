@@ -8,86 +8,42 @@ import (
 	"github.com/pgonce/pgonce/internal/safe"
 )
 
-const (
-	maxListed = 10_000
-	maxNote   = 1000
-)
-
-// aside is what the outbox and the inboxes both do with the messages that they
-// have set aside. Each change returns how many it took.
-type aside interface {
-	List(ctx context.Context, sel operatordb.Selector, limit int, bodies bool) ([]operatordb.Message, error)
-	Retry(ctx context.Context, sel operatordb.Selector, force bool) (int64, error)
-	Discard(ctx context.Context, sel operatordb.Selector, by, reason string, waiting bool) (int64, error)
-	Park(ctx context.Context, sel operatordb.Selector, reason string) (int64, error)
-}
-
-// locate finds the outbox or the inbox that sel is about, and returns sel in its
-// stored form. Unless readOnly is set, sel must narrow the choice or have All.
-func (a *Admin) locate(ctx context.Context, sel Selector, readOnly bool) (aside, operatordb.Selector, error) {
-	chosen, err := sel.stored()
-	if err == nil && !readOnly {
-		err = sel.requireChoice()
-	}
-	if err != nil || sel.Consumer == "" {
-		return a.own.outbox(), chosen, err
-	}
-	c, err := a.consumer(ctx, sel.Consumer, readOnly)
-	chosen.Consumer = c.Name
-	return c.inboxes(), chosen, err
-}
-
-func checkLimit(limit int) error {
-	if limit < 1 || limit > maxListed {
-		return invalid("limit %d is out of range: give 1 to %d", limit, maxListed)
-	}
-	return nil
-}
-
-// Parked lists up to limit (at most 10,000) of the chosen messages that are set
-// aside, without their payloads: the parked ones first, each group oldest first.
-// The others are held, pending, retrying or intercepted, as Message.State says.
-func (a *Admin) Parked(ctx context.Context, sel Selector, limit int) ([]Message, error) {
-	if err := checkLimit(limit); err != nil {
-		return nil, err
-	}
-	return a.list(ctx, sel, limit, false)
-}
-
-// Show returns the first message that Parked would list, with its Headers and Payload.
-func (a *Admin) Show(ctx context.Context, sel Selector) (m Message, found bool, err error) {
-	first, err := a.list(ctx, sel, 1, true)
-	if err != nil || len(first) == 0 {
-		return Message{}, false, err
-	}
-	return first[0], true, nil
-}
-
-func (a *Admin) list(ctx context.Context, sel Selector, limit int, bodies bool) ([]Message, error) {
-	box, chosen, err := a.locate(ctx, sel, true)
-	if err != nil {
-		return nil, err
-	}
-	found, err := box.List(ctx, chosen, limit, bodies)
-	return convert(found, func(m operatordb.Message) Message { return Message(m) }), err
-}
+const maxNote = 1000
 
 // RetryOptions says how far a retry may go.
 type RetryOptions struct {
 	// Force also takes the Unprovable messages, which sets aside the promise that
 	// they are applied only once.
 	Force bool
+	// By says who asks for the retry.
+	By string
 }
 
 // Retry gives the chosen parked messages a fresh start, and returns how many.
 // Each runs in its key's order, and then the ones held behind it. In an inbox it
-// also cuts short the wait of retrying messages and withdraws interceptions.
+// also cuts short the wait of retrying messages.
+//
+// An intercepted message may crash its consumer again, so it is taken only where sel
+// has its ID, BizID or Seq, or has Intercepted. If it has not arrived yet, its
+// interception is withdrawn.
+//
+// It works in batches. After an error the count says how far it got.
 func (a *Admin) Retry(ctx context.Context, sel Selector, r RetryOptions) (int64, error) {
-	box, chosen, err := a.locate(ctx, sel, false)
+	s, err := a.locateToChange(ctx, sel)
 	if err != nil {
 		return 0, err
 	}
-	return box.Retry(ctx, chosen, r.Force)
+	// The interception goes first. Should its message arrive just before, the retry below finds it parked.
+	var withdrawn int64
+	if table, ok := s.interceptions(); ok {
+		if withdrawn, err = table.Withdraw(ctx, s.chosen); err != nil {
+			return 0, err
+		}
+	}
+	n, err := s.change(ctx, sel.Consumer != "", func(b operatordb.Batch) (int64, error) {
+		return s.table.Retry(ctx, s.chosen, b, note(r.By), r.Force)
+	})
+	return withdrawn + n, err
 }
 
 // DiscardOptions is the decision to give messages up. It is kept with the time.
@@ -106,16 +62,20 @@ type DiscardOptions struct {
 // it leaves a claim, even where that had been deleted, so a replay of the message is
 // a duplicate. In the outbox, an event that is not parked may be on its way to the
 // broker already.
+//
+// It works in batches. After an error the count says how far it got.
 func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (int64, error) {
 	by, reason := note(d.By), note(d.Reason)
 	if by == "" || reason == "" {
 		return 0, invalid("a discard is recorded: say who discards and give a reason")
 	}
-	box, chosen, err := a.locate(ctx, sel, false)
+	s, err := a.locateToChange(ctx, sel)
 	if err != nil {
 		return 0, err
 	}
-	return box.Discard(ctx, chosen, by, reason, d.Waiting || sel.ID != "" || sel.Seq != 0)
+	return s.change(ctx, d.Waiting || sel.ID != "" || sel.Seq != 0, func(b operatordb.Batch) (int64, error) {
+		return s.table.Discard(ctx, s.chosen, b, by, reason)
+	})
 }
 
 // Park stops the chosen messages until they are retried or discarded, and
@@ -127,11 +87,14 @@ func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (in
 // BizID and any Occurrence, as the consumer's log has them. Unless it is applied
 // already, it is then parked on arrival, before its decoder or handler runs.
 func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, error) {
-	box, chosen, err := a.locate(ctx, sel, false)
+	if _, err := sel.stored(); err != nil {
+		return 0, err
+	}
+	s, err := a.locateToChange(ctx, sel)
 	if err != nil {
 		return 0, err
 	}
-	return box.Park(ctx, chosen, strings.TrimSuffix("parked by an operator: "+note(reason), ": "))
+	return s.table.Park(ctx, s.chosen, strings.TrimSuffix(operatordb.ParkedByOperator+": "+note(reason), ": "))
 }
 
 func note(text string) string { return safe.Text(strings.TrimSpace(text), maxNote) }

@@ -16,41 +16,90 @@ const opIdentityChosenSQL = `a.consumer = @consumer AND (@biz_id::text = '' OR a
 const opInboxChosenSQL = opIdentityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
 	AND (@topic::text = '' OR a.topic = @topic) AND (@key::text = '' OR a.key = @key)`
 
-// An inbox_intercept row has only an identity.
-const opInterceptChosenSQL = opIdentityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0`
+// When the row was parked or else set aside.
+const opAsideSinceSQL = `coalesce(a.parked_at, a.stored_at)`
+
+// An operator has stopped the row by its identity: either while it was aside, or
+// beforehand, so that the consumer parked it as it stored it.
+const opInterceptedSQL = `(a.parked_at IS NOT NULL
+	AND coalesce(a.intercepted, a.parked_at = a.stored_at AND starts_with(a.reason, '` + operatordb.ParkedByOperator + `')))`
+
+// The rest of a Selector, but for its Group.
+const opFailureChosenSQL = opInboxChosenSQL + ` AND (@error::text = '' OR strpos(a.reason, @error) > 0)
+	AND (@since::timestamptz IS NULL OR ` + opAsideSinceSQL + ` >= @since) AND (@until::timestamptz IS NULL OR ` + opAsideSinceSQL + ` < @until)
+	AND (NOT @intercepted::boolean OR ` + opInterceptedSQL + `)`
+
+const opInBatchSQL = operatordb.InBatch + ` AND ` + opFailureChosenSQL
+
+// The Selector asks for intercepted messages on purpose.
+const opInterceptMeantSQL = `(@intercepted::boolean OR @id::text <> '' OR @biz_id::text <> '' OR @seq::bigint <> 0)`
+
+// An inbox_intercept row has only an identity, a reason and a time.
+const opInterceptChosenSQL = opIdentityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0
+	AND strpos(a.reason, @error::text) > 0
+	AND (@since::timestamptz IS NULL OR a.created_at >= @since) AND (@until::timestamptz IS NULL OR a.created_at < @until)`
+
+const opEntriesSQL = `SELECT seq, type, reason, biz_id, ` + opAsideSinceSQL + ` FROM {schema}.inbox_aside AS a
+	WHERE ` + opFailureChosenSQL + ` AND ` + operatordb.InSpan
+
+// Entries returns a span of the chosen messages that are aside.
+func (o Operator) Entries(ctx context.Context, sel operatordb.Selector, span operatordb.Span) ([]operatordb.Entry, error) {
+	return o.DB.Entries(ctx, opEntriesSQL, sel, span)
+}
 
 const opListSQL = `
-	SELECT state, consumer, message_id, source, type, biz_id, occurrence, topic, key, event_time, reason, attempts, parked_at,
-		CASE WHEN state = 'retrying' THEN retry_at END, unprovable, origin,
-		coalesce(seq, 0), seq IS NOT NULL AND payload IS NULL, coalesce(octet_length(payload), 0),
-		CASE WHEN @bodies::boolean THEN headers END, CASE WHEN @bodies::boolean THEN payload END
-	FROM (
-		(SELECT ` + opInboxStateSQL + ` AS state, consumer, message_id, source, type, biz_id, occurrence, topic, key, event_time,
-			reason, attempts, parked_at, retry_at, unprovable AND NOT forced AS unprovable, origin, headers, payload, seq
-		FROM {schema}.inbox_aside AS a WHERE ` + opInboxChosenSQL + ` ORDER BY parked_at IS NULL, seq LIMIT @limit::int)
-		UNION ALL
-		SELECT 'intercepted', consumer, '', source, type, biz_id, occurrence, '', '', NULL, reason, 0, NULL, NULL, false, '', NULL, NULL, NULL
-		FROM {schema}.inbox_intercept AS a WHERE ` + opInterceptChosenSQL + `
-	) AS chosen ORDER BY parked_at IS NULL, seq LIMIT @limit::int`
+	SELECT s.state, consumer, a.message_id, source, type, a.biz_id, occurrence, topic, key, event_time, reason, attempts, parked_at,
+		CASE WHEN s.state = 'retrying' THEN retry_at END, unprovable AND NOT forced, origin,
+		a.seq, payload IS NULL, coalesce(octet_length(payload), 0),
+		CASE WHEN @bodies::boolean THEN headers END, CASE WHEN @bodies::boolean THEN payload END,
+		` + opInterceptedSQL + `, coalesce(first.message_id, ''), coalesce(first.biz_id, ''), coalesce(first.seq, 0)
+	FROM {schema}.inbox_aside AS a CROSS JOIN LATERAL (SELECT ` + opInboxStateSQL + ` AS state OFFSET 0) AS s
+	LEFT JOIN LATERAL (
+		SELECT f.message_id, f.biz_id, f.seq FROM {schema}.inbox_aside AS f
+		WHERE s.state = 'held' AND (f.consumer, f.topic, f.key) = (a.consumer, a.topic, a.key) AND f.seq < a.seq ORDER BY f.seq LIMIT 1
+	) AS first ON true
+	WHERE ` + opInBatchSQL + ` ORDER BY a.seq`
 
-// List returns the chosen messages that are aside or intercepted, the parked ones first.
-func (o Operator) List(ctx context.Context, sel operatordb.Selector, limit int, bodies bool) ([]operatordb.Message, error) {
-	return o.DB.Messages(ctx, opListSQL, sel.Args(pgx.NamedArgs{"limit": limit, "bodies": bodies}))
+// List returns a batch of messages.
+func (o Operator) List(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, bodies bool) ([]operatordb.Message, error) {
+	return o.DB.AlongIndexes().Messages(ctx, opListSQL, b.Args(sel, pgx.NamedArgs{"bodies": bodies}))
+}
+
+const opInterceptionsSQL = `
+	SELECT source, type, biz_id, occurrence, reason FROM {schema}.inbox_intercept AS a WHERE ` + opInterceptChosenSQL + `
+	ORDER BY biz_id, source, type, occurrence OFFSET @skip::bigint LIMIT @limit::int`
+
+// Interceptions returns the chosen messages that will be parked when they arrive.
+func (o Operator) Interceptions(ctx context.Context, sel operatordb.Selector, skip int64, limit int) ([]operatordb.Message, error) {
+	return operatordb.Collect(ctx, o.DB, opInterceptionsSQL, sel.Args(pgx.NamedArgs{"skip": skip, "limit": limit}), func(m *operatordb.Message) []any {
+		m.State, m.Consumer, m.Intercepted = "intercepted", sel.Consumer, true
+		return []any{&m.Source, &m.Type, &m.BizID, &m.Occurrence, &m.Reason}
+	})
+}
+
+const opWithdrawSQL = `
+	WITH withdrawn AS (
+		DELETE FROM {schema}.inbox_intercept AS a WHERE ` + opInterceptMeantSQL + ` AND ` + opInterceptChosenSQL + ` RETURNING 1
+	) SELECT count(*) FROM withdrawn`
+
+// Withdraw ends the chosen interceptions, if sel asks for them on purpose.
+func (o Operator) Withdraw(ctx context.Context, sel operatordb.Selector) (int64, error) {
+	return o.DB.Change(ctx, opWithdrawSQL, sel.Args(nil))
 }
 
 const opRetrySQL = `
 	WITH changed AS (
-		UPDATE {schema}.inbox_aside AS a SET parked_at = NULL, attempts = 0, retry_at = now(), forced = forced OR @force::boolean
-		WHERE ` + opInboxChosenSQL + ` AND (NOT unprovable OR forced OR @force::boolean) AND ` + opInboxStateSQL + ` <> 'held'
+		UPDATE {schema}.inbox_aside AS a SET parked_at = NULL, attempts = 0, retry_at = now(), forced = forced OR @force::boolean,
+			intercepted = NULL, restarted_at = CASE WHEN parked_at IS NULL THEN restarted_at ELSE now() END
+		WHERE ` + opInBatchSQL + ` AND (NOT unprovable OR forced OR @force::boolean) AND ` + opInboxStateSQL + ` <> 'held'
+			AND (` + opInterceptMeantSQL + ` OR NOT ` + opInterceptedSQL + `)
 		RETURNING 1
-	), withdrawn AS (
-		DELETE FROM {schema}.inbox_intercept AS a WHERE ` + opInterceptChosenSQL + ` RETURNING 1
-	) SELECT (SELECT count(*) FROM changed) + (SELECT count(*) FROM withdrawn)`
+	) SELECT count(*) FROM changed`
 
-// Retry makes the chosen messages due, and withdraws their interceptions. Without
-// force it leaves out those that may have been applied before.
-func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, force bool) (int64, error) {
-	return o.DB.Change(ctx, opRetrySQL, sel.Args(pgx.NamedArgs{"force": force}))
+// Retry makes a batch of messages due. Without force it leaves out those that may
+// have been applied before, and intercepted ones unless sel asks for them on purpose.
+func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by string, force bool) (int64, error) {
+	return o.DB.AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, pgx.NamedArgs{"by": by, "force": force}))
 }
 
 // Only the claim keeps a redelivery out, so one that was deleted is made anew.
@@ -58,7 +107,7 @@ func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, force bool
 // again, is then reported as a mismatch and not dropped as a duplicate.
 const opDiscardSQL = `
 	WITH gone AS (
-		DELETE FROM {schema}.inbox_aside AS a WHERE (parked_at IS NOT NULL OR @waiting::boolean) AND ` + opInboxChosenSQL + `
+		DELETE FROM {schema}.inbox_aside AS a WHERE ` + opInBatchSQL + `
 		RETURNING seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, reason, event_time, unprovable,
 			clock_timestamp() AS discarded_at
 	), recorded AS (
@@ -75,15 +124,16 @@ const opDiscardSQL = `
 		ON CONFLICT DO NOTHING
 	) SELECT count(*) FROM gone`
 
-// Discard gives up the chosen messages that are parked, or with waiting all that are aside.
-func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, by, reason string, waiting bool) (int64, error) {
-	return o.DB.Change(ctx, opDiscardSQL, sel.Args(pgx.NamedArgs{"by": by, "reason": reason, "waiting": waiting}))
+// Discard gives up a batch of messages.
+func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by, reason string) (int64, error) {
+	return o.DB.AlongIndexes().Change(ctx, opDiscardSQL, b.Args(sel, pgx.NamedArgs{"by": by, "reason": reason}))
 }
 
 // A held message is parked only by name: it is stopped already.
 const opParkSQL = `
 	WITH changed AS (
-		UPDATE {schema}.inbox_aside AS a SET parked_at = now(), reason = @reason
+		UPDATE {schema}.inbox_aside AS a SET parked_at = now(), reason = @reason,
+			intercepted = @source::text <> '' AND @type::text <> '' AND @biz_id::text <> ''
 		WHERE ` + opInboxChosenSQL + ` AND parked_at IS NULL AND (@id <> '' OR @biz_id <> '' OR @seq <> 0 OR ` + opInboxStateSQL + ` = 'retrying')
 		RETURNING 1
 	) SELECT count(*) FROM changed`

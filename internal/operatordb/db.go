@@ -24,6 +24,8 @@ type DB struct {
 	Schema schema.Name
 	// Database names it in results and errors.
 	Database string
+
+	alongIndexes bool
 }
 
 // New does not connect.
@@ -67,6 +69,11 @@ func (s DB) transact(ctx context.Context, fn func(pgx.Tx) error) error {
 			}
 			if readOnly && firstTry && wouldNotConnect(ctx, tx.Conn()) {
 				return session.ErrReadOnly
+			}
+			if s.alongIndexes {
+				if _, err := tx.Exec(ctx, alongIndexesSQL); err != nil {
+					return err
+				}
 			}
 			if err := fn(tx); err != nil {
 				return err

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
 )
 
 // Package admin documents the types of the same names, and converts these to its
@@ -16,6 +17,9 @@ type Selector struct {
 	Consumer, ID, BizID, Topic, Key, Source, Type, Occurrence string
 	Seq                                                       int64
 	All                                                       bool
+	Group, Error                                              string
+	Since, Until                                              time.Time
+	Intercepted                                               bool
 }
 
 // Args returns the fields as named arguments, with more added to them.
@@ -23,26 +27,34 @@ func (s Selector) Args(more pgx.NamedArgs) pgx.NamedArgs {
 	args := pgx.NamedArgs{
 		"consumer": s.Consumer, "id": s.ID, "biz_id": s.BizID, "topic": s.Topic, "key": s.Key,
 		"source": s.Source, "type": s.Type, "occurrence": s.Occurrence, "seq": s.Seq,
+		"error": s.Error, "since": orNull(s.Since), "until": orNull(s.Until), "intercepted": s.Intercepted,
 	}
 	maps.Copy(args, more)
 	return args
+}
+
+func orNull(t time.Time) pgtype.Timestamptz {
+	return pgtype.Timestamptz{Time: t.UTC(), Valid: !t.IsZero()}
 }
 
 // Message is an event in the outbox, or a message in an inbox.
 type Message struct {
 	State, Consumer, ID, Source, Type, BizID, Occurrence, Topic, Key string
 
-	Seq               int64
-	Time              time.Time
-	Reason            string
-	Attempts          int
-	ParkedAt, RetryAt time.Time
-	Unprovable        bool
-	Origin            string
-	Tombstone         bool
-	Bytes             int
-	Headers           map[string]string
-	Payload           []byte
+	Seq                     int64
+	Time                    time.Time
+	DueAt                   time.Time
+	Reason, Group           string
+	Attempts                int
+	ParkedAt, RetryAt       time.Time
+	Unprovable, Intercepted bool
+	HeldByID, HeldByBizID   string
+	HeldBySeq               int64
+	Origin                  string
+	Tombstone               bool
+	Bytes                   int
+	Headers                 map[string]string
+	Payload                 []byte
 }
 
 // Messages runs a statement with a column for each field of a Message. They come
@@ -55,7 +67,7 @@ func (s DB) Messages(ctx context.Context, sql string, args pgx.NamedArgs) ([]Mes
 	rows, err := Collect(ctx, s, sql, args, func(m *row) []any {
 		return []any{&m.State, &m.Consumer, &m.ID, &m.Source, &m.Type, &m.BizID, &m.Occurrence, &m.Topic, &m.Key, Time(&m.Time),
 			&m.Reason, &m.Attempts, Time(&m.ParkedAt), Time(&m.RetryAt), &m.Unprovable, &m.Origin,
-			&m.Seq, &m.Tombstone, &m.Bytes, &m.headers, &m.Payload}
+			&m.Seq, &m.Tombstone, &m.Bytes, &m.headers, &m.Payload, &m.Intercepted, &m.HeldByID, &m.HeldByBizID, &m.HeldBySeq}
 	})
 	messages := make([]Message, len(rows))
 	for i, m := range rows {
@@ -133,3 +145,6 @@ func (t Anomalies) List(ctx context.Context, sel Selector, limit int) ([]Anomaly
 func (t Anomalies) Clear(ctx context.Context, sel Selector) (int64, error) {
 	return t.DB.Change(ctx, t.ClearSQL, sel.Args(nil))
 }
+
+// ParkedByOperator starts the reason of a message that an operator has parked.
+const ParkedByOperator = "parked by an operator"

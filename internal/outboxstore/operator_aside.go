@@ -12,6 +12,23 @@ import (
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
+// When the event was parked or else enqueued.
+const opAsideSinceSQL = `coalesce(a.parked_at, o.created_at)`
+
+// The row a of outbox_aside, with its event o, matches a Selector but for its Group.
+const opFailureChosenSQL = `o.position = a.position AND ` + opOutboxChosenSQL + ` AND (@error::text = '' OR strpos(a.reason, @error) > 0)
+	AND (@since::timestamptz IS NULL OR ` + opAsideSinceSQL + ` >= @since) AND (@until::timestamptz IS NULL OR ` + opAsideSinceSQL + ` < @until)`
+
+const opInBatchSQL = operatordb.InBatch + ` AND ` + opFailureChosenSQL
+
+const opEntriesSQL = `SELECT a.seq, o.type, a.reason, o.biz_id, ` + opAsideSinceSQL + ` FROM {schema}.outbox_aside AS a, {schema}.outbox AS o
+	WHERE ` + opFailureChosenSQL + ` AND ` + operatordb.InSpan
+
+// Entries returns a span of the chosen events that are aside.
+func (o Operator) Entries(ctx context.Context, sel operatordb.Selector, span operatordb.Span) ([]operatordb.Entry, error) {
+	return o.DB.Entries(ctx, opEntriesSQL, sel, span)
+}
+
 const opListSQL = `
 	SELECT state, '', id, source, type, biz_id, occurrence, topic, key, created_at, reason, 0, parked_at, NULL::timestamptz,
 		false, '', 0, ` + opTombstoneSQL + `, octet_length(payload),
@@ -20,60 +37,63 @@ const opListSQL = `
 			FROM jsonb_each_text(CASE WHEN jsonb_typeof(headers) = 'object' THEN headers - '` + wire.Tombstone + `' ELSE '{}' END
 				|| jsonb_strip_nulls(jsonb_build_object('content-type', nullif(content_type, '')))) AS h,
 				unnest(ARRAY[h.key, coalesce(h.value, '')]) AS part) END,
-		CASE WHEN @bodies::boolean AND NOT ` + opTombstoneSQL + ` THEN payload END
+		CASE WHEN @bodies::boolean AND NOT ` + opTombstoneSQL + ` THEN payload END,
+		false, coalesce(first_id, ''), coalesce(first_biz_id, ''), 0
 	FROM (
 		SELECT o.*, a.reason, a.parked_at, a.seq, ` + opOutboxStateSQL + ` AS state
-		FROM {schema}.outbox_aside AS a JOIN {schema}.outbox AS o USING (position)
-		WHERE ` + opOutboxChosenSQL + ` ORDER BY a.parked_at IS NULL, a.seq LIMIT @limit::int
-	) AS chosen ORDER BY parked_at IS NULL, seq`
+		FROM {schema}.outbox_aside AS a, {schema}.outbox AS o WHERE ` + opInBatchSQL + ` ORDER BY a.seq OFFSET 0
+	) AS chosen LEFT JOIN LATERAL (
+		SELECT f.id, f.biz_id FROM {schema}.outbox AS f WHERE chosen.state = 'held' AND f.position = (
+			SELECT p.position FROM {schema}.outbox_aside AS p WHERE (p.topic, p.key) = (chosen.topic, chosen.key) ORDER BY p.seq LIMIT 1)
+		OFFSET 0
+	) AS first(first_id, first_biz_id) ON true
+	ORDER BY seq`
 
-// List returns the chosen events that are aside, the parked ones first.
-func (o Operator) List(ctx context.Context, sel operatordb.Selector, limit int, bodies bool) ([]operatordb.Message, error) {
-	return o.DB.Messages(ctx, opListSQL, sel.Args(pgx.NamedArgs{"limit": limit, "bodies": bodies}))
+// List returns a batch of events.
+func (o Operator) List(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, bodies bool) ([]operatordb.Message, error) {
+	return o.DB.AlongIndexes().Messages(ctx, opListSQL, b.Args(sel, pgx.NamedArgs{"bodies": bodies}))
 }
 
 const opRetrySQL = `
 	WITH changed AS (
 		UPDATE {schema}.outbox_aside AS a SET parked_at = NULL FROM {schema}.outbox AS o
-		WHERE o.position = a.position AND a.parked_at IS NOT NULL AND ` + opOutboxChosenSQL + ` RETURNING 1
+		WHERE a.parked_at IS NOT NULL AND ` + opInBatchSQL + ` RETURNING 1
 	) SELECT count(*) FROM changed`
 
-// Retry hands the chosen parked events back to the relay. Unlike an inbox's, it
+// Retry hands a batch of parked events back to the relay. Unlike an inbox's, it
 // never needs force: consumers drop an event that is sent twice.
-func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, _ bool) (int64, error) {
-	return o.DB.Change(ctx, opRetrySQL, sel.Args(nil))
+func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by string, _ bool) (int64, error) {
+	return o.DB.AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, pgx.NamedArgs{"by": by}))
 }
 
-const opDiscardableSQL = `o.position = a.position AND (a.parked_at IS NOT NULL OR @waiting::boolean) AND ` + opOutboxChosenSQL
-
-const opUnpassedSQL = `SELECT count(*) FROM {schema}.outbox_aside AS a, {schema}.outbox AS o WHERE ` + opDiscardableSQL + ` AND NOT ` + opPassedSQL
+const opUnpassedSQL = `SELECT count(*) FROM {schema}.outbox_aside AS a, {schema}.outbox AS o WHERE ` + opInBatchSQL + ` AND NOT ` + opPassedSQL
 
 const opDiscardSQL = `
 	WITH gone AS (
 		DELETE FROM {schema}.outbox_aside AS a USING {schema}.outbox AS o
-		WHERE ` + opDiscardableSQL + ` AND ` + opPassedSQL + `
+		WHERE ` + opInBatchSQL + ` AND ` + opPassedSQL + `
 		RETURNING o.position, o.id, o.biz_id, o.topic, o.key
 	), recorded AS (
 		INSERT INTO {schema}.outbox_discarded (position, id, biz_id, topic, key, discarded_by, reason)
 		SELECT *, @by::text, @reason::text FROM gone ON CONFLICT DO NOTHING
 	) SELECT count(*) FROM gone`
 
-// Discard gives up the chosen events that are parked, or with waiting all that are aside.
+// Discard gives up a batch of events.
 //
 // It first waits for the stored cursor to pass them, which a running relay does
 // within a moment. Until then, a relay that starts would read a discarded event
 // again and send it.
-func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, by, reason string, waiting bool) (int64, error) {
-	args := sel.Args(pgx.NamedArgs{"by": by, "reason": reason, "waiting": waiting})
+func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by, reason string) (int64, error) {
+	db, args := o.DB.AlongIndexes(), b.Args(sel, pgx.NamedArgs{"by": by, "reason": reason})
 	for deadline := time.Now().Add(5 * time.Second); ; {
 		var ahead int64
-		switch err := o.DB.Row(ctx, opUnpassedSQL, args, &ahead); {
+		switch err := db.Row(ctx, opUnpassedSQL, args, &ahead); {
 		case err != nil:
 			return 0, err
 		case ahead == 0:
-			return o.DB.Change(ctx, opDiscardSQL, args)
+			return db.Change(ctx, opDiscardSQL, args)
 		case time.Now().After(deadline):
-			return 0, fmt.Errorf("nothing is discarded, because the cursor has not passed %d of the events: let a relay run, then discard again", ahead)
+			return 0, fmt.Errorf("%d of the events cannot be discarded yet, because the cursor has not passed them: let a relay run, then discard again", ahead)
 		case !pace.Sleep(ctx, 100*time.Millisecond):
 			return 0, ctx.Err()
 		}
