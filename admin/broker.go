@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgonce/pgonce/internal/safe"
 	"github.com/pgonce/pgonce/kafka"
 )
 
@@ -26,9 +29,60 @@ type lag struct {
 	started bool
 }
 
+// noBroker is ConsumerStatus.LagUnknown where Config.Kafka is not set.
+const noBroker = "no broker is given"
+
+func withBrokerTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, brokerTimeout, fmt.Errorf("no answer from Kafka within %s", brokerTimeout))
+}
+
+// brokerError says why no broker answers. It is empty if one does, or none is given.
+func (a *Admin) brokerError(ctx context.Context) string {
+	if a.kafka == nil {
+		return ""
+	}
+	ctx, cancel := withBrokerTimeout(ctx)
+	defer cancel()
+	if _, err := kafka.DescribeTopics(ctx, *a.kafka); err != nil {
+		return safe.Text(err.Error(), maxErrorBytes)
+	}
+	return ""
+}
+
+// addLags asks about some consumers at a time, and gives them all one time limit.
+func (a *Admin) addLags(ctx context.Context, consumers []ConsumerStatus) {
+	ctx, cancel := withBrokerTimeout(ctx)
+	defer cancel()
+	var asking errgroup.Group
+	asking.SetLimit(16)
+	for i := range consumers {
+		asking.Go(func() error {
+			a.addLag(ctx, &consumers[i])
+			return nil
+		})
+	}
+	_ = asking.Wait()
+}
+
+func (a *Admin) addLag(ctx context.Context, c *ConsumerStatus) {
+	if a.kafka == nil {
+		c.LagUnknown = noBroker
+		return
+	}
+	lags, err := a.lags(ctx, c.Name, c.Topics)
+	if err != nil {
+		c.LagUnknown = err.Error()
+		return
+	}
+	for _, l := range lags {
+		c.Lag += l.messages
+		c.LagSeconds = max(c.LagSeconds, l.age.Seconds())
+	}
+}
+
 // lags returns a consumer's lag by topic.
 func (a *Admin) lags(ctx context.Context, consumer string, topics []string) (map[string]lag, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, brokerTimeout, fmt.Errorf("no answer from Kafka within %s", brokerTimeout))
+	ctx, cancel := withBrokerTimeout(ctx)
 	defer cancel()
 	partitions, err := kafka.GroupLag(ctx, *a.kafka, cmp.Or(a.groups[consumer], consumer), topics...)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -18,7 +19,7 @@ type Finding struct {
 	// Level is "ok", "warning" (a risk) or "error" (events do not flow).
 	Level string `json:"level"`
 	// Check is "connection", "migrations", "durability", "privileges",
-	// "sequence", "relay", "parked", "kafka", "topic", "replication", "size" or
+	// "sequence", "relay", "parked", "consumer", "anomalies", "kafka", "topic", "replication", "size" or
 	// "retention".
 	Check  string `json:"check"`
 	Detail string `json:"detail"`
@@ -86,6 +87,9 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			}
 			findings = append(findings, found...)
 		}
+	}
+	if slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == "kafka" }) {
+		return findings // The verdict has found that no broker answers.
 	}
 	return append(findings, a.checkKafka(ctx, d, topics, consumers)...)
 }
@@ -165,25 +169,37 @@ func sequenceFaults(ctx context.Context, s store, thorough bool) ([]Finding, err
 	return []Finding{{levelError, "sequence", s.String() + ": the sequence was reset, and new events lie below the cursor", repair}}, nil
 }
 
+// checkFlow reports the verdict, so that doctor never passes what status does not.
 func (a *Admin) checkFlow(ctx context.Context) ([]Finding, error) {
-	s, _, err := a.readStatus(ctx, operatordb.MostCounted, false)
-	if err != nil {
+	s, _, err := a.readStatus(ctx, operatordb.MostCounted)
+	if failed(err) {
 		return nil, err
 	}
-	relay := Finding{levelOK, "relay", s.ActiveRelay + " is active", ""}
-	if s.ActiveRelay == "" {
-		relay = Finding{levelWarning, "relay", fmt.Sprintf("no relay is active, and %d events are pending", s.Pending), "start `relay run`"}
+	return verdictFindings(s), nil
+}
+
+func verdictFindings(s Status) (findings []Finding) {
+	checks := map[string]string{
+		kindDatabase: "connection", kindBroker: "kafka", kindParked: "parked",
+		kindNoRelay: "relay", kindRelayFrozen: "relay", kindCannotPublish: "relay", kindOutboxStalled: "relay",
+		kindSkipped: "anomalies", kindMismatch: "anomalies", kindRewind: "anomalies",
 	}
-	var parked []Finding
-	for _, c := range append([]ConsumerStatus{{Parked: s.Parked, Held: s.Held}}, s.Consumers...) {
-		if c.Parked > 0 {
-			parked = append(parked, Finding{levelWarning, "parked",
-				fmt.Sprintf("%s has %d parked and %d held", cmp.Or(c.Name, "the outbox"), c.Parked, c.Held),
-				"see `" + strings.TrimSuffix("relay parked list --consumer "+c.Name, " --consumer ") + "`, then retry or discard"})
+	for _, p := range s.Verdict.Problems {
+		f := Finding{levelWarning, cmp.Or(checks[p.Kind], "consumer"), p.Summary, p.NextStep}
+		if !strings.HasPrefix(p.Command, "relay doctor") {
+			f.Fix += " Start with: " + p.Command
+		}
+		// Doctor also runs before a deployment, when no relay or consumer has started.
+		// So what their absence explains is no error, and neither is what lies in the past.
+		if p.Kind == kindDatabase || p.Kind == kindBroker || p.Kind == kindLimit || f.Check == "relay" && s.ActiveRelay != "" {
+			f.Level = levelError
+		}
+		findings = append(findings, f)
+	}
+	for _, fine := range []Finding{{levelOK, "relay", s.ActiveRelay + " is active", ""}, {levelOK, "parked", "nothing is parked", ""}} {
+		if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == fine.Check }) {
+			findings = append(findings, fine)
 		}
 	}
-	if parked == nil {
-		parked = []Finding{{levelOK, "parked", "nothing is parked", ""}}
-	}
-	return append([]Finding{relay}, parked...), nil
+	return findings
 }

@@ -28,6 +28,10 @@ const (
 // pgonce.status.up is 0, and gauges are absent rather than stale: those of a
 // consumer's database, or for the outbox's all of them.
 func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err error) {
+	return observe(provider, a.kafka != nil, (&statusCache{admin: a}).read)
+}
+
+func observe(provider metric.MeterProvider, withBroker bool, read func(context.Context) (Status, error)) (stop func() error, err error) {
 	meter := telemetry.Meter(provider, "admin")
 	var all []metric.Observable
 	gauge := func(name, unit, description string) metric.Float64Observable {
@@ -37,6 +41,7 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 	}
 	var (
 		up          = gauge("status.up", "", "1 if the last reading of every database succeeded.")
+		problems    = gauge("status.problems", "{problem}", "Problems in the verdict, by kind and consumer.")
 		backlog     = gauge("outbox.backlog", "{event}", "Events that are due and not yet published.")
 		oldest      = gauge("outbox.oldest_age", "s", "How long the oldest event of the backlog has been due.")
 		scheduled   = gauge("outbox.scheduled", "{event}", "Events that are not yet due.")
@@ -48,6 +53,7 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 		inboxParked = gauge("inbox.parked", "{message}", "Messages that wait for an operator.")
 		inboxHeld   = gauge("inbox.held", "{message}", "Messages behind a parked or retrying message of their key.")
 		retrying    = gauge("inbox.retrying", "{message}", "Messages that wait for their next attempt.")
+		retryingAge = gauge("inbox.oldest_retrying", "s", "How long the oldest retrying message has been failing.")
 		lag         = gauge("inbox.lag", "{message}", "Messages at the broker that are not yet acknowledged.")
 		lagAge      = gauge("inbox.lag_age", "s", "The age of the oldest message that is not yet acknowledged.")
 		lagUp       = gauge("inbox.lag_up", "", "1 if the broker told the lag, and 0 if it was asked in vain.")
@@ -60,9 +66,8 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 	if err != nil {
 		return nil, err
 	}
-	cache := &statusCache{admin: a}
 	registration, err := meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
-		s, err := cache.read(ctx)
+		s, err := read(ctx)
 		o.ObserveFloat64(up, oneIf(err == nil))
 		if failed(err) {
 			return nil
@@ -80,13 +85,21 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 			o.ObserveFloat64(inboxParked, float64(c.Parked), name)
 			o.ObserveFloat64(inboxHeld, float64(c.Held), name)
 			o.ObserveFloat64(retrying, float64(c.Retrying), name)
+			o.ObserveFloat64(retryingAge, c.OldestRetryingSeconds, name)
 			if c.LagUnknown == "" {
 				o.ObserveFloat64(lag, float64(c.Lag), name)
 				o.ObserveFloat64(lagAge, c.LagSeconds, name)
 			}
-			if a.kafka != nil && len(c.Topics) > 0 {
+			if withBroker && len(c.Topics) > 0 {
 				o.ObserveFloat64(lagUp, oneIf(c.LagUnknown == ""), name)
 			}
+		}
+		for series, count := range problemCounts(s) {
+			labels := []attribute.KeyValue{attribute.String("kind", series.kind)}
+			if series.consumer != "" {
+				labels = append(labels, attribute.String("consumer", series.consumer))
+			}
+			o.ObserveFloat64(problems, float64(count), metric.WithAttributes(labels...))
 		}
 		for series, count := range anomalyCounts(s) {
 			var labels []attribute.KeyValue
@@ -101,6 +114,22 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 		return nil, err
 	}
 	return registration.Unregister, nil
+}
+
+type problemSeries struct{ kind, consumer string }
+
+// problemCounts has a zero for each kind that only this gauge reports.
+func problemCounts(s Status) map[problemSeries]int {
+	counts := map[problemSeries]int{{kind: kindBroker}: 0, {kind: kindRelayFrozen}: 0, {kind: kindCannotPublish}: 0}
+	for _, c := range s.Consumers {
+		for _, kind := range []string{kindConsumerDown, kindPaused, kindLimit} {
+			counts[problemSeries{kind, c.Name}] = 0
+		}
+	}
+	for _, p := range s.Verdict.Problems {
+		counts[problemSeries{p.Kind, p.Consumer}]++
+	}
+	return counts
 }
 
 type anomalySeries struct{ kind, consumer, topic string }
@@ -144,13 +173,12 @@ func (c *statusCache) read(ctx context.Context) (Status, error) {
 	if time.Now().After(c.expires) {
 		ctx, cancel := context.WithTimeout(ctx, gaugeTimeout)
 		defer cancel()
-		status, cost, err := c.admin.readStatus(ctx, operatordb.MostCounted, true)
+		status, cost, err := c.admin.readStatus(ctx, operatordb.MostCounted)
 		if err == nil {
 			c.trouble.Clear()
 		} else if c.trouble.Fail(err) {
 			c.admin.log.Warn("cannot read the status for the gauges", "error", err)
 		}
-		c.admin.addLags(ctx, status.Consumers)
 		c.status, c.expires = status, time.Now().Add(max(gaugeMaxAge, 10*cost))
 	}
 	return c.status, c.trouble.Err()

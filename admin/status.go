@@ -2,22 +2,31 @@ package admin
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"github.com/pgonce/pgonce/internal/operatordb"
-	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
 // Status is the state of the outbox and of its consumers. The first four
 // counts come from one snapshot, and no event is in two of them.
 type Status struct {
+	// Verdict says what of the rest needs a person.
+	Verdict Verdict `json:"verdict"`
+	// Database and Schema say whose outbox this is.
+	Database string `json:"database"`
+	Schema   string `json:"schema"`
+	// Unreadable has the databases that are left out.
+	Unreadable []Unreadable `json:"unreadable"`
+	// BrokerError says why Kafka cannot be reached from here, if it is given and cannot.
+	BrokerError string `json:"broker_error,omitempty"`
+
 	// Pending events are due and not yet published: the backlog.
 	Pending int64 `json:"pending"`
 	// Scheduled events are not yet due.
 	Scheduled int64 `json:"scheduled"`
 	// Parked events wait for an operator.
-	Parked int64 `json:"parked"`
+	Parked      int64     `json:"parked"`
+	ParkedSince time.Time `json:"parked_since,omitzero"`
 	// Held events wait behind a parked event of their key.
 	Held int64 `json:"held"`
 	// OldestPendingSeconds is how long the oldest pending event has been due.
@@ -53,6 +62,15 @@ type Status struct {
 	Anomalies []AnomalyGroup `json:"anomalies"`
 }
 
+// Unreadable is a database that could not be read.
+type Unreadable struct {
+	Database string `json:"database"`
+	Schema   string `json:"schema"`
+	// Outbox says that it is the outbox's, so that Status has none of its numbers.
+	Outbox bool   `json:"outbox"`
+	Error  string `json:"error"`
+}
+
 // Transaction is an open transaction. PostgreSQL shows the State and Seconds of
 // another role's only to members of pg_read_all_stats.
 type Transaction struct {
@@ -68,18 +86,29 @@ type Transaction struct {
 	Enqueued bool `json:"enqueued"`
 }
 
-// ConsumerStatus is the state of one inbox.
+// ConsumerStatus is the state of one inbox. One that only calls Once or claim has no Topics.
 type ConsumerStatus struct {
 	Name     string   `json:"name"`
 	Database string   `json:"database"`
+	Schema   string   `json:"schema"`
 	Topics   []string `json:"topics"`
 	// Parked messages wait for an operator, Retrying ones for their next
 	// attempt, and Held ones behind either.
 	Parked   int64 `json:"parked"`
 	Retrying int64 `json:"retrying"`
 	Held     int64 `json:"held"`
-	// LastClaim is when the consumer last took a new message.
+	// Estimated is as in Status.
+	Estimated   []string  `json:"estimated"`
+	ParkedSince time.Time `json:"parked_since,omitzero"`
+	// OldestRetryingSeconds is how long the oldest retrying message has gone unapplied
+	// since it was set aside, or since an operator last retried it.
+	OldestRetryingSeconds float64 `json:"oldest_retrying_seconds"`
+	// OverdueSeconds is how long ago a running consumer should have taken a message that is aside.
+	OverdueSeconds float64 `json:"overdue_seconds"`
+	// LastClaim is when the consumer last took a new message. Idle says that it has
+	// taken none in the last minute.
 	LastClaim time.Time `json:"last_claim,omitzero"`
+	Idle      bool      `json:"idle"`
 	// Lag counts the messages at the broker that are not yet acknowledged, and
 	// LagSeconds is the age of the oldest. Where LagUnknown gives a reason, both are 0.
 	Lag        int64   `json:"lag"`
@@ -94,106 +123,18 @@ type ConsumerStatus struct {
 // Status takes about as long at any size. It counts up to 10,000 rows of each
 // kind, and estimates where there are more: see Status.Estimated.
 //
-// A broker that does not answer is no error: see
-// ConsumerStatus.LagUnknown. Where a consumer's database cannot be read, the rest
-// comes with an error that matches [ErrPartial].
+// It asks the databases and the broker at once, and gives each 5 seconds to answer.
+// The Verdict is always there, and names what cannot be read. For a broker that is no
+// error. For a consumer's database the rest comes with an error that matches
+// [ErrPartial]. With any other error, only the outbox's database is sure to be missing.
 func (a *Admin) Status(ctx context.Context) (Status, error) {
-	return a.statusWithLags(ctx, operatordb.MostCounted)
+	s, _, err := a.readStatus(ctx, operatordb.MostCounted)
+	return s, err
 }
 
 // ExactStatus is [Admin.Status] without estimates, so it takes longer as the
 // backlog grows. Published events cost nothing.
 func (a *Admin) ExactStatus(ctx context.Context) (Status, error) {
-	return a.statusWithLags(ctx, operatordb.CountAll)
-}
-
-func (a *Admin) statusWithLags(ctx context.Context, most int64) (Status, error) {
-	s, _, err := a.readStatus(ctx, most, true)
-	a.addLags(ctx, s.Consumers)
+	s, _, err := a.readStatus(ctx, operatordb.CountAll)
 	return s, err
-}
-
-// readStatus counts up to most rows of each kind. It also returns how long the
-// counts took, without the wait for consumers' databases that did not answer.
-func (a *Admin) readStatus(ctx context.Context, most int64, withAnomalies bool) (s Status, cost time.Duration, err error) {
-	began := time.Now()
-	counts, err := a.own.outbox().Count(ctx, most)
-	var holders []outboxstore.Transaction
-	if err == nil && counts.Gaps > 0 {
-		holders, err = a.own.outbox().GapHolders(ctx)
-	}
-	if err != nil {
-		return Status{}, time.Since(began), err
-	}
-	s = Status{
-		Pending: counts.Pending, Scheduled: counts.Scheduled, Parked: counts.Parked, Held: counts.Held, OldestPendingSeconds: counts.OldestPendingSeconds,
-		ActiveRelay: counts.ActiveRelay, Mark: counts.Mark, Gaps: counts.Gaps, OldestGapSeconds: counts.OldestGapSeconds,
-		GapHolders: convert(holders, func(t outboxstore.Transaction) Transaction { return Transaction(t) }),
-		Estimated:  counts.Estimated, Consumers: []ConsumerStatus{}, Anomalies: []AnomalyGroup{},
-	}
-	if err := a.addRelayState(ctx, &s); err != nil {
-		return Status{}, time.Since(began), err
-	}
-	type inboxes struct {
-		statuses  []ConsumerStatus
-		anomalies []AnomalyGroup
-		finished  time.Time
-	}
-	databases, err := gather(ctx, a, func(ctx context.Context, db store, consumers []consumer) (inboxes, error) {
-		statuses, err := inboxStatuses(ctx, consumers, most)
-		var anomalies []AnomalyGroup
-		if err == nil && withAnomalies {
-			anomalies, err = a.anomalyGroups(ctx, db)
-		}
-		return inboxes{statuses, anomalies, time.Now()}, err
-	})
-	if failed(err) {
-		return Status{}, time.Since(began), err
-	}
-	for _, d := range databases {
-		s.Consumers, cost = append(s.Consumers, d.statuses...), max(cost, d.finished.Sub(began))
-		s.Anomalies = append(s.Anomalies, d.anomalies...)
-	}
-	return s, cost, err
-}
-
-func inboxStatuses(ctx context.Context, consumers []consumer, most int64) ([]ConsumerStatus, error) {
-	statuses := make([]ConsumerStatus, len(consumers))
-	for i, c := range consumers {
-		n, err := c.inboxes().Count(ctx, c.Name, most)
-		if err != nil {
-			return nil, err
-		}
-		statuses[i] = ConsumerStatus{
-			Name: c.Name, Database: c.Database, Topics: c.Topics, Parked: n.Parked, Retrying: n.Retrying, Held: n.Held, LastClaim: n.LastClaim,
-		}
-		if err := c.addPausesAndLimits(ctx, &statuses[i]); err != nil {
-			return nil, err
-		}
-	}
-	return statuses, nil
-}
-
-func (a *Admin) addLags(ctx context.Context, consumers []ConsumerStatus) {
-	var asking sync.WaitGroup
-	for i := range consumers {
-		asking.Go(func() { a.addLag(ctx, &consumers[i]) })
-	}
-	asking.Wait()
-}
-
-func (a *Admin) addLag(ctx context.Context, c *ConsumerStatus) {
-	if a.kafka == nil {
-		c.LagUnknown = "no broker is given"
-		return
-	}
-	lags, err := a.lags(ctx, c.Name, c.Topics)
-	if err != nil {
-		c.LagUnknown = err.Error()
-		return
-	}
-	for _, l := range lags {
-		c.Lag += l.messages
-		c.LagSeconds = max(c.LagSeconds, l.age.Seconds())
-	}
 }

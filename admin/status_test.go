@@ -160,12 +160,10 @@ func TestAConsumersDatabaseThatIsDownHidesNothingElse(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, parked, 1)
 
-	// That database may have a consumer of the same name.
-	_, err = a.Discard(t.Context(), stock, admin.DiscardOptions{By: "test", Reason: "test"})
-	require.ErrorContains(t, err, "database billing")
-	require.NotErrorIs(t, err, admin.ErrPartial)
+	changes(t, 1)(a.Retry(t.Context(), stock, admin.RetryOptions{}))
 	_, err = a.Parked(t.Context(), admin.Selector{Consumer: "billing"}, 10)
 	require.ErrorContains(t, err, "database billing")
+	require.NotErrorIs(t, err, admin.ErrPartial)
 }
 
 func TestStatusAnswersWhileAConsumersDatabaseIsSilent(t *testing.T) {

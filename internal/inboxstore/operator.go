@@ -25,35 +25,78 @@ type Registered struct {
 	Description
 }
 
-const opConsumersSQL = `SELECT consumer, topics, handled, ignored, coalesce(retention, '-1 second') FROM {schema}.inbox_consumer ORDER BY consumer`
+// A consumer that only calls Once or claim has never described itself, and is known
+// only by its claims. Each step of the recursion jumps along the index inbox_age to the
+// name before, so the cost is one probe for each name. It goes backwards in order to
+// land on a consumer's newest claim, and not among those that cleanup has deleted.
+const opConsumersSQL = `
+WITH RECURSIVE claiming (consumer) AS (
+	(SELECT consumer FROM {schema}.inbox WHERE greatest(event_time, applied_at) IS NOT NULL ORDER BY consumer DESC LIMIT 1)
+	UNION ALL
+	SELECT next.consumer FROM claiming AS last, LATERAL (
+		SELECT consumer FROM {schema}.inbox WHERE greatest(event_time, applied_at) IS NOT NULL AND consumer < last.consumer
+		ORDER BY consumer DESC LIMIT 1) AS next
+)
+SELECT consumer, topics, handled, ignored, coalesce(retention, '-1 second') FROM {schema}.inbox_consumer
+UNION ALL
+(SELECT consumer, '{}', '{}', '{}', '-1 second' FROM claiming AS c
+	WHERE NOT EXISTS (SELECT FROM {schema}.inbox_consumer AS r WHERE r.consumer = c.consumer OFFSET 0) LIMIT 100)
+ORDER BY consumer`
 
-// Consumers lists the consumers that have ever run, by name.
+// Consumers lists the consumers that have ever run, by name. Of those that only
+// claim it lists 100, in case a program has a name for each of its tenants.
 func (o Operator) Consumers(ctx context.Context) ([]Registered, error) {
-	return operatordb.Collect(ctx, o.DB, opConsumersSQL, nil, func(c *Registered) []any {
+	return operatordb.Collect(ctx, o.DB.AlongIndexes(), opConsumersSQL, nil, func(c *Registered) []any {
 		return []any{&c.Name, &c.Topics, &c.Handled, &c.Ignored, &c.Retention}
 	})
 }
 
-// Counts is how many messages a consumer has aside, and when it last took a new one.
+// Counts is how many messages a consumer has aside and since when, and when it last took a new one.
 type Counts struct {
 	Parked, Retrying, Held int64
-	LastClaim              time.Time
+	// Estimated names the counts that are estimates, in lower case.
+	Estimated                             []string
+	ParkedSince, LastClaim, Now           time.Time
+	OldestRetryingSeconds, OverdueSeconds float64
 }
 
-// The index has the later of a claim's two times, so a message dated in the
+// Each part of the WITH reads up to @most rows, the oldest first. A message that keeps
+// failing may be newer than a million held ones, so failing has an index of its own.
+//
+// The index of claims has the later of their two times, so a message dated in the
 // future stays on top of it. The second probe looks below such messages.
-const opInboxStatusSQL = `
-SELECT (SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside
-		WHERE consumer = @consumer AND parked_at IS NOT NULL LIMIT @most::bigint) AS p),
-	count(*) FILTER (WHERE state = 'retrying'), count(*) FILTER (WHERE state = 'held'),
+var opInboxStatusSQL = `
+WITH parked AS (
+	SELECT count(*) AS n, count(*) > @most::bigint AS cut, min(parked_at) AS since
+	FROM (SELECT parked_at FROM {schema}.inbox_aside
+		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NOT NULL ORDER BY seq` + operatordb.OverMost + `) AS a
+), waiting AS (
+	SELECT count(*) FILTER (WHERE state = 'retrying') AS retrying, count(*) FILTER (WHERE state = 'held') AS held,
+		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying') AS due
+	FROM (SELECT retry_at, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
+), failing AS (
+	SELECT count(*) AS n, min(since) AS since, min(retry_at) AS due
+	FROM (SELECT retry_at, coalesce(restarted_at, stored_at) AS since, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL AND reason <> '' ORDER BY seq` + operatordb.OverMost + `) AS a
+	WHERE state = 'retrying'
+)
+SELECT ` + operatordb.OrEstimate("parked.n", "parked.cut", "inbox_aside", `a.consumer = @consumer AND a.parked_at IS NOT NULL`) + `,
+	` + operatordb.OrEstimate("waiting.retrying, failing.n", "waiting.cut", "inbox_aside", `a.consumer = @consumer AND `+opInboxStateSQL+` = 'retrying'`) + `,
+	` + operatordb.OrEstimate("waiting.held", "waiting.cut", "inbox_aside", `a.consumer = @consumer AND `+opInboxStateSQL+` = 'held'`) + `,
+	CASE WHEN parked.cut THEN '{parked}'::text[] ELSE '{}' END || CASE WHEN waiting.cut THEN '{retrying, held}'::text[] ELSE '{}' END,
+	parked.since,
 	(SELECT max(i.applied_at) FROM (VALUES ('infinity'), (now())) AS upto(latest), LATERAL (
 		SELECT applied_at FROM {schema}.inbox WHERE consumer = @consumer AND greatest(event_time, applied_at) <= upto.latest
-		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i)
-FROM (SELECT ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a WHERE consumer = @consumer LIMIT @most::bigint) AS a`
+		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i),
+	now(), greatest(extract(epoch FROM now() - failing.since), 0)::float8,
+	extract(epoch FROM now() - least(waiting.due, failing.due, now()))::float8
+FROM parked, waiting, failing`
 
-// Count counts a consumer's messages that are aside. most limits the rows that each count reads.
+// Count counts up to most of a consumer's messages of each kind, and estimates where there are more.
 func (o Operator) Count(ctx context.Context, consumer string, most int64) (c Counts, err error) {
-	err = o.DB.Row(ctx, opInboxStatusSQL, pgx.NamedArgs{"consumer": consumer, "most": most},
-		&c.Parked, &c.Retrying, &c.Held, operatordb.Time(&c.LastClaim))
+	err = o.DB.AlongIndexes().Row(ctx, opInboxStatusSQL, pgx.NamedArgs{"consumer": consumer, "most": most},
+		&c.Parked, &c.Retrying, &c.Held, &c.Estimated, operatordb.Time(&c.ParkedSince), operatordb.Time(&c.LastClaim), operatordb.Time(&c.Now),
+		&c.OldestRetryingSeconds, &c.OverdueSeconds)
 	return c, err
 }

@@ -127,7 +127,7 @@ type Anomalies struct {
 // Groups counts those that are not cleared. In a table that can be large,
 // most limits the rows that are counted for one consumer.
 func (t Anomalies) Groups(ctx context.Context, most int) ([]AnomalyGroup, error) {
-	return Collect(ctx, t.DB, t.GroupSQL, pgx.NamedArgs{"most": most}, func(g *AnomalyGroup) []any {
+	return Collect(ctx, t.DB.AlongIndexes(), t.GroupSQL, pgx.NamedArgs{"most": most}, func(g *AnomalyGroup) []any {
 		g.Kind, g.Database = t.Kind, t.DB.Database
 		return []any{&g.Consumer, &g.Topic, &g.Count, &g.More, Time(&g.Since)}
 	})

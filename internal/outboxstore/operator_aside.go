@@ -128,3 +128,12 @@ const opParkSQL = `
 func (o Operator) Park(ctx context.Context, sel operatordb.Selector, reason string) (int64, error) {
 	return o.DB.Change(ctx, opParkSQL, sel.Args(pgx.NamedArgs{"reason": reason}), opLockCursorSQL)
 }
+
+const opParkedSinceSQL = `
+	SELECT min(parked_at) FROM (SELECT parked_at FROM {schema}.outbox_aside WHERE seq > 0 AND parked_at IS NOT NULL ORDER BY seq LIMIT 1000) AS a`
+
+// ParkedSince returns when the first of the oldest parked events was parked.
+func (o Operator) ParkedSince(ctx context.Context) (since time.Time, err error) {
+	err = o.DB.AlongIndexes().Row(ctx, opParkedSinceSQL, nil, operatordb.Time(&since))
+	return since, err
+}
