@@ -34,7 +34,8 @@ const opLackingSQL = `
 		('outbox_cursor', 'SELECT UPDATE'), ('outbox_gap', 'SELECT INSERT UPDATE DELETE'), ('outbox_aside', 'SELECT INSERT UPDATE DELETE'),
 		('outbox_published', 'SELECT INSERT UPDATE DELETE'), ('outbox_archive', 'INSERT'),
 		('inbox', 'SELECT'), ('inbox_consumer', 'SELECT'), ('inbox_aside', 'SELECT'),
-		('inbox_mismatch', 'SELECT'), ('inbox_skipped', 'SELECT'), ('outbox_rewind', 'SELECT INSERT')
+		('inbox_mismatch', 'SELECT'), ('inbox_skipped', 'SELECT'), ('outbox_rewind', 'SELECT INSERT'),
+		('inbox_pause', 'SELECT'), ('inbox_limit', 'SELECT')
 	) AS needed(name, privileges), format('%I.%I', @schema::text, name) AS relation, string_to_table(privileges, ' ') AS privilege
 	WHERE NOT CASE WHEN name = 'outbox_position' THEN has_sequence_privilege(relation, privilege) ELSE has_table_privilege(relation, privilege) END
 	GROUP BY relation ORDER BY relation`
