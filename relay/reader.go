@@ -8,7 +8,6 @@ import (
 
 	"github.com/pgonce/pgonce/internal/cursor"
 	"github.com/pgonce/pgonce/internal/outboxstore"
-	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -16,14 +15,6 @@ import (
 var batchLimit = outboxstore.Limit{Events: 4000, Bytes: 4 << 20}
 
 const (
-	// The pause between polls grows from busyPoll to idlePoll while they find nothing.
-	// A shorter busyPoll only makes the batches smaller, and costs latency through CPU.
-	busyPoll = 2500 * time.Microsecond
-	idlePoll = 90 * time.Millisecond
-	// An idle relay asks only for the sequence's last position, but does a full
-	// read this often, which also checks the lease and the mark.
-	fullReadEvery = time.Second
-
 	// Most gaps fill by themselves within milliseconds, so a proof is worth a
 	// transaction id only now and then, or for many gaps.
 	proveEvery = 100 * time.Millisecond
@@ -40,14 +31,11 @@ type reader struct {
 	*term
 	cursor *cursor.Cursor
 	// proved is when the gaps were last given a proof.
-	proved time.Time
-	// foundNothing is when a read last found no event, if it was the last read.
-	foundNothing time.Time
+	proved   time.Time
+	sequence sequenceWatch
 }
 
 func (r *reader) run(ctx context.Context) error {
-	pause := pace.Backoff(busyPoll, idlePoll)
-	pause.RandomizationFactor = 0
 	for {
 		r.window.waitForRoom(ctx)
 		found, more, err := r.poll(ctx)
@@ -61,20 +49,17 @@ func (r *reader) run(ctx context.Context) error {
 		if r.dbTrouble.Err() != nil || !r.started.Load() {
 			r.databaseWorks()
 		}
-		if found {
-			pause.Reset()
+		if more {
+			continue
 		}
-		if !more && !pace.Sleep(ctx, pause.NextBackOff()) {
-			return ctx.Err()
+		if err := r.awaitNextRead(ctx, found); err != nil {
+			return fmt.Errorf("wait for events: %w", err)
 		}
 	}
 }
 
 // poll reads once. more says that the next read should follow at once.
 func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
-	if idle, err := r.stillIdle(ctx); idle || err != nil {
-		return false, false, err
-	}
 	if err := r.prove(ctx); err != nil {
 		return false, false, err
 	}
@@ -104,10 +89,8 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 		if err := r.store.AwaitStandby(ctx, page.Server); err != nil {
 			return false, false, err
 		}
-		r.foundNothing = time.Time{}
-	} else {
-		r.foundNothing = time.Now()
 	}
+	r.sequence.note(page.Head, progress.Mark, found)
 	r.seen = outboxstore.Sighting{
 		Server: page.Server, Xmax: page.Snapshot.Xmax, Revision: page.Revision,
 		Mark: progress.Mark, MarkID: progress.MarkID, Newest: later(r.seen.Newest, newest),
@@ -119,18 +102,10 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 	return found, !q.Tail || page.Full, nil
 }
 
-// stillIdle reports that there is no gap and no position above the mark.
-func (r *reader) stillIdle(ctx context.Context) (idle bool, err error) {
-	if gaps, _ := r.cursor.Gaps(); gaps > 0 || time.Since(r.foundNothing) >= fullReadEvery {
-		return false, nil
-	}
-	last, err := r.store.LastPosition(ctx)
-	return last == r.cursor.Mark(), err
-}
-
 func (r *reader) prove(ctx context.Context) error {
 	unproved := r.cursor.Unproved()
-	if unproved == 0 || unproved < proveGaps && time.Since(r.proved) < proveEvery {
+	gapsAreDue := unproved >= proveGaps || unproved > 0 && time.Since(r.proved) >= proveEvery
+	if !gapsAreDue && !r.sequence.needsProof() {
 		return nil
 	}
 	xid, err := r.store.TakeTransactionID(ctx)
@@ -138,7 +113,7 @@ func (r *reader) prove(ctx context.Context) error {
 		return err
 	}
 	r.cursor.Prove(xid)
-	r.proved = time.Now()
+	r.proved, r.sequence.proof = time.Now(), xid
 	return nil
 }
 

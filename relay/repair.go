@@ -18,14 +18,15 @@ func needsRepair(finding string) error {
 // audit finds a sequence that would put events out of order, and events that a
 // reset sequence put below the stored cursor while no relay was looking.
 func (t *term) audit(ctx context.Context) error {
-	skipped, faulty, err := t.store.Audit(ctx)
-	switch {
-	case err != nil:
-		return fmt.Errorf("check the cursor: %w", err)
-	case skipped > 0:
-		return needsRepair(fmt.Sprintf("the sequence was reset and %d new events lie below the cursor", skipped))
-	case faulty != "":
+	if faulty, err := t.store.FaultySequences(ctx); err != nil {
+		return fmt.Errorf("check the sequences: %w", err)
+	} else if faulty != "" {
 		return needsRepair("numbers from " + faulty + " can come out of order, as after a reset or a copy of the tables")
+	}
+	if skipped, err := t.store.HasSkipped(ctx); err != nil {
+		return fmt.Errorf("check the cursor: %w", err)
+	} else if skipped {
+		return needsRepair("the sequence was reset and new events lie below the cursor")
 	}
 	return nil
 }

@@ -18,14 +18,6 @@ func idAt(position string) string {
 
 const lastPositionSQL = `SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position`
 
-// LastPosition returns the last position that the sequence has handed out, committed or not.
-func (s *Store) LastPosition(ctx context.Context) (position int64, err error) {
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	err = s.pool.QueryRow(ctx, s.lastPosition).Scan(&position)
-	return position, err
-}
-
 const takeTransactionIDSQL = `SELECT pg_current_xact_id()::text::bigint`
 
 // TakeTransactionID returns the id of a transaction that begins now.

@@ -74,15 +74,14 @@ func (o Operator) SequenceFaults(ctx context.Context, thorough bool) ([]Sequence
 	return faults, err
 }
 
-var opCursorFitsSQL = `
-	SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') AND (NOT @thorough::boolean OR (` + countSkippedSQL + `) = 0)
-	FROM {schema}.outbox_cursor AS c`
-
 // CursorFits is false if the sequence was reset and has put new events below the
 // mark. Unless it is thorough, it looks only at the event at the mark.
 func (o Operator) CursorFits(ctx context.Context, thorough bool) (fits bool, err error) {
-	err = o.DB.Row(ctx, opCursorFitsSQL, pgx.NamedArgs{"thorough": thorough}, &fits)
-	return fits, err
+	if err = o.DB.Row(ctx, markFitsSQL, nil, &fits); err != nil || !fits || !thorough {
+		return fits, err
+	}
+	skipped, err := New(o.DB.Pool, o.DB.Schema).HasSkipped(ctx)
+	return !skipped, err
 }
 
 // A sample of each table bounds the cost.

@@ -9,38 +9,9 @@ import (
 	"github.com/pgonce/pgonce/internal/session"
 )
 
-// inGap is true where the stored cursor has a gap at o's position.
-const inGap = `coalesce((SELECT g.last FROM {schema}.outbox_gap AS g WHERE g.first <= o.position ORDER BY g.first DESC LIMIT 1), 0) >= o.position`
-
-// The index on created_at serves only bitmap scans.
-const allowBitmapScansSQL = `SELECT set_config('enable_bitmapscan', 'on', true)`
-
-// An event below the mark and in no gap counts as read. If it is also newer than
-// all that were ever read, it took its position from a sequence that was reset.
-// Adding 0 leaves the planner only the index on created_at.
-const countSkippedSQL = `
-	SELECT count(*) FROM {schema}.outbox AS o
-	WHERE o.created_at > (SELECT newest FROM {schema}.outbox_cursor)
-		AND o.position + 0 <= (SELECT mark FROM {schema}.outbox_cursor) AND NOT ` + inGap
-
-// These two sequences decide the order in which events go out.
-const faultyOrderSQL = `
-	SELECT coalesce(string_agg(name, ' and '), '') FROM {schema}.faulty_sequences('{outbox_position,outbox_aside_seq_seq}')`
-
-// Audit counts the events that a reset sequence has put below the stored cursor,
-// and names the sequences, if any, that would put events out of order.
-func (s *Store) Audit(ctx context.Context) (skipped int64, faultySequences string, err error) {
-	err = s.read(ctx, auditTimeout, func(b *pgx.Batch) {
-		b.Queue(allowBitmapScansSQL)
-		scanRow(b.Queue(s.schema.SQL(countSkippedSQL)), &skipped)
-		scanRow(b.Queue(s.schema.SQL(faultyOrderSQL)), &faultySequences)
-	})
-	return skipped, faultySequences, err
-}
-
 const faultySequencesSQL = `SELECT name, highest FROM {schema}.faulty_sequences()`
 
-var cursorFitsSQL = `SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') AND (` + countSkippedSQL + `) = 0 FROM {schema}.outbox_cursor AS c`
+var markFitsSQL = `SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') FROM {schema}.outbox_cursor AS c`
 
 // Relays of the first release stop while mark_id names an event that is gone.
 var mendMarkIDSQL = `UPDATE {schema}.outbox_cursor SET mark_id = ` + idAt("mark") + ` WHERE mark_id <> ` + idAt("mark")
@@ -68,11 +39,16 @@ func (s *Store) Repair(ctx context.Context) (moved int64, err error) {
 		if faulty, err = pgx.CollectRows(rows, pgx.RowToStructByPos[faultySequence]); err != nil {
 			return err
 		}
-		return tx.QueryRow(ctx, s.schema.SQL(cursorFitsSQL)).Scan(&cursorFits)
+		return tx.QueryRow(ctx, s.schema.SQL(markFitsSQL)).Scan(&cursorFits)
 	})
 	if err != nil {
 		return 0, err
 	}
+	skipped, err := s.HasSkipped(ctx)
+	if err != nil {
+		return 0, err
+	}
+	cursorFits = cursorFits && !skipped
 	for _, sequence := range faulty {
 		if sequence.Name == "outbox_position" {
 			cursorFits = false

@@ -16,7 +16,7 @@ import (
 const (
 	leaseTimeout     = 5 * time.Second
 	statementTimeout = 10 * time.Second
-	auditTimeout     = 2 * time.Minute
+	auditStepTimeout = 2 * time.Minute
 )
 
 // Store is a reader's way into one outbox.
@@ -24,14 +24,14 @@ type Store struct {
 	pool   *pgxpool.Pool
 	schema schema.Name
 	// These statements run for each poll, so they are put together only once.
-	lastPosition, readHead, readGaps, readTail, awaitStandby, checkpoint string
+	awaitPosition, readHead, readGaps, readTail, awaitStandby, checkpoint string
 }
 
 // New does not connect.
 func New(pool *pgxpool.Pool, name schema.Name) *Store {
 	return &Store{
 		pool: pool, schema: name,
-		lastPosition: name.SQL(lastPositionSQL), readHead: name.SQL(readHeadSQL), readGaps: name.SQL(readGapsSQL),
+		awaitPosition: name.SQL(awaitPositionSQL), readHead: name.SQL(readHeadSQL), readGaps: name.SQL(readGapsSQL),
 		readTail: name.SQL(readTailSQL), awaitStandby: name.SQL(awaitStandbySQL), checkpoint: name.SQL(checkpointSQL),
 	}
 }

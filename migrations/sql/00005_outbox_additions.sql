@@ -24,14 +24,22 @@ ALTER TABLE {schema}.inbox_archive REPLICA IDENTITY FULL;
 -- so that a relay's role can check the sequences of tables that it may not read.
 -- +goose StatementBegin
 CREATE FUNCTION {schema}.faulty_sequences(among text[] DEFAULT NULL) RETURNS TABLE (name text, highest bigint, behind boolean)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET row_security = on SET enable_incremental_sort = off AS $$
     WITH used(name, id, last, highest) AS MATERIALIZED (
         SELECT * FROM (
             SELECT 'outbox_position' AS name, tableoid, last_value - (NOT is_called)::int,
                 greatest((SELECT max(position) FROM {schema}.outbox), (SELECT mark FROM {schema}.outbox_cursor))
             FROM {schema}.outbox_position
             UNION ALL
-            SELECT 'outbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM {schema}.outbox_aside)
+            SELECT 'outbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int, (
+                -- Each relay checks this one as it starts, so it jumps through an index from topic to topic.
+                WITH RECURSIVE newest AS (
+                    (SELECT topic, seq FROM {schema}.outbox_aside ORDER BY topic DESC, seq DESC LIMIT 1)
+                    UNION ALL
+                    SELECT a.* FROM newest, LATERAL (
+                        SELECT topic, seq FROM {schema}.outbox_aside WHERE topic < newest.topic ORDER BY topic DESC, seq DESC LIMIT 1) AS a
+                )
+                SELECT max(seq) FROM newest)
             FROM {schema}.outbox_aside_seq_seq
             UNION ALL
             SELECT 'outbox_scheduled_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM {schema}.outbox_scheduled)

@@ -19,6 +19,8 @@ type Cost struct {
 	SQL string
 	// Buffers counts the pages that it touched, cached or not.
 	Buffers int
+	// Rows counts those that it returned.
+	Rows int
 }
 
 // Costs are those of the statements that have run on a [MeteredPool].
@@ -44,6 +46,24 @@ func (c *Costs) Highest() (highest Cost) {
 	return highest
 }
 
+// planNode is a step of a plan, as EXPLAIN writes it.
+type planNode struct {
+	Rows  float64 `json:"Actual Rows"`
+	Hit   int     `json:"Shared Hit Blocks"`
+	Read  int     `json:"Shared Read Blocks"`
+	Plans []planNode
+}
+
+// A node's count includes its children's, but for a WITH that writes and that the
+// main query does not read. That runs afterwards.
+func (n planNode) buffers() int {
+	buffers := n.Hit + n.Read
+	for _, child := range n.Plans {
+		buffers = max(buffers, child.buffers())
+	}
+	return buffers
+}
+
 // MeteredPostgres starts a server of the test's own for [MeteredPool]. Its module
 // auto_explain, which only a superuser may load, reports each statement's plan.
 // Autovacuum is off, so the tables have no statistics unless the test takes them.
@@ -65,15 +85,12 @@ func MeteredPool(t testing.TB, url string) (*pgxpool.Pool, *Costs) {
 		_, plan, isPlan := strings.Cut(notice.Message, "plan:\n")
 		var explained struct {
 			SQL  string `json:"Query Text"`
-			Plan struct {
-				Hit  int `json:"Shared Hit Blocks"`
-				Read int `json:"Shared Read Blocks"`
-			}
+			Plan planNode
 		}
 		if isPlan && assert.NoError(t, json.Unmarshal([]byte(plan), &explained)) {
 			costs.mu.Lock()
 			defer costs.mu.Unlock()
-			costs.all = append(costs.all, Cost{explained.SQL, explained.Plan.Hit + explained.Plan.Read})
+			costs.all = append(costs.all, Cost{explained.SQL, explained.Plan.buffers(), int(explained.Plan.Rows)})
 		}
 	}
 	pool, err := pgxpool.NewWithConfig(t.Context(), config)

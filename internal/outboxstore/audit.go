@@ -1,0 +1,114 @@
+package outboxstore
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/session"
+)
+
+// inGap is true where the stored cursor has a gap at o's position.
+const inGap = `coalesce((SELECT g.last FROM {schema}.outbox_gap AS g WHERE g.first <= o.position ORDER BY g.first DESC LIMIT 1), 0) >= o.position`
+
+// An event below the mark and in no gap counts as read. If it is also newer than
+// all that were ever read, it took its position from a sequence that was reset,
+// and would be skipped. Adding 0 keeps the planner from the index on position.
+const (
+	isNew     = `o.created_at > (SELECT newest FROM {schema}.outbox_cursor)`
+	isPassed  = `(o.position + 0 <= (SELECT mark FROM {schema}.outbox_cursor) AND NOT ` + inGap + `)`
+	isSkipped = `(` + isNew + ` AND ` + isPassed + `)`
+)
+
+// No index finds the skipped events alone. They are among the history, which is
+// the events up to the mark, and among the new events, most of which are the backlog.
+// Either can be millions, so the search takes the smaller, and goes in steps: its
+// query is a cursor that also yields one sound event in every auditStep, and each
+// FETCH ends at the next of those. The step is a prime, so that no regular pattern
+// of rollbacks can take them all away.
+const auditStep = 20_011
+
+const historyIsSmallerSQL = `
+	SELECT mark, coalesce(mark - (SELECT min(position) FROM {schema}.outbox)
+		<= greatest((SELECT max(position) FROM {schema}.outbox) - mark, $1::bigint), true)
+	FROM {schema}.outbox_cursor`
+
+const searchHistorySQL = `
+	DECLARE pgonce_audit NO SCROLL CURSOR FOR SELECT ` + isSkipped + ` FROM {schema}.outbox AS o
+	WHERE o.position <= $2::bigint AND (` + isSkipped + ` OR o.position % $1::bigint = 0) ORDER BY o.position`
+
+// The index on created_at is a BRIN index, which serves only bitmap scans. It also
+// leads to every page that autovacuum has not summarized yet, such as those of a
+// backlog that has just been published. So the latest history gets steps too, at
+// the positions $2.
+const (
+	allowBitmapScansSQL = `SELECT set_config('enable_bitmapscan', 'on', true)`
+	searchNewEventsSQL  = `
+	DECLARE pgonce_audit NO SCROLL CURSOR FOR SELECT ` + isSkipped + ` FROM {schema}.outbox AS o
+	WHERE ` + isNew + ` AND (` + isPassed + ` OR o.position % $1::bigint = 0)
+		OR o.position = ANY ($2::bigint[])`
+)
+
+const nextAuditStepSQL = `FETCH pgonce_audit`
+
+// These two sequences decide the order in which events go out.
+const faultyOrderSQL = `
+	SELECT coalesce(string_agg(name, ' and '), '') FROM {schema}.faulty_sequences('{outbox_position,outbox_aside_seq_seq}')`
+
+// FaultySequences names the sequences, if any, that would put events out of order.
+func (s *Store) FaultySequences(ctx context.Context) (names string, err error) {
+	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(s.schema.SQL(faultyOrderSQL)), &names) })
+	return names, err
+}
+
+// HasSkipped reports whether a reset sequence has put events below the stored cursor.
+func (s *Store) HasSkipped(ctx context.Context) (skipped bool, err error) {
+	// The search may take any time, as long as its steps keep coming.
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	silence := time.AfterFunc(auditStepTimeout, func() { giveUp(context.DeadlineExceeded) })
+	defer silence.Stop()
+	err = session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
+		if err := s.beginSearch(ctx, tx); err != nil {
+			return err
+		}
+		for !skipped {
+			silence.Reset(auditStepTimeout)
+			if err := tx.QueryRow(ctx, nextAuditStepSQL, pgx.QueryExecModeExec).Scan(&skipped); errors.Is(err, pgx.ErrNoRows) {
+				break
+			} else if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return skipped, s.schema.Explain(err)
+}
+
+// beginSearch declares the cursor.
+func (s *Store) beginSearch(ctx context.Context, tx pgx.Tx) error {
+	var mark int64
+	var historyIsSmaller bool
+	var prepare, declare pgx.Batch
+	prepare.Queue(useIndexesSQL+`, `+session.LimitIdle, statementTimeout.Milliseconds())
+	scanRow(prepare.Queue(s.schema.SQL(historyIsSmallerSQL), auditStep), &mark, &historyIsSmaller)
+	if err := tx.SendBatch(ctx, &prepare).Close(); err != nil {
+		return err
+	}
+	if historyIsSmaller {
+		declare.Queue(s.schema.SQL(searchHistorySQL), auditStep, mark)
+	} else {
+		var steps []int64
+		for position := mark; position > 0 && len(steps) < 500; position -= auditStep {
+			steps = append(steps, position)
+		}
+		declare.Queue(allowBitmapScansSQL)
+		declare.Queue(s.schema.SQL(searchNewEventsSQL), auditStep, steps)
+	}
+	return tx.SendBatch(ctx, &declare).Close()
+}
