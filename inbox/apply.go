@@ -18,20 +18,19 @@ func (w *worker) apply(ctx context.Context) *failure {
 	if w.intercept() {
 		return nil
 	}
-	var c claimed
-	l, f := w.begin(ctx, w.batch.Jobs[0].Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	l, c, f := w.beginClaimed(ctx)
 	if f != nil {
 		return f
 	}
 	defer l.Release(ctx)
-	if !w.tellClaimed(&c) {
+	if !w.tellClaimed(c) {
 		return nil
 	}
-	if f := w.carryOut(ctx, l, &c); f != nil {
+	if f := w.carryOut(ctx, l, c); f != nil {
 		return f
 	}
 	if w.run.screen != nil && w.batch.Jobs[0].State.Final() { // it has committed
-		w.run.screen.remember(w.batch.Jobs, &c)
+		w.run.screen.remember(w.batch.Jobs, c)
 	}
 	return nil
 }
@@ -60,18 +59,19 @@ type claimed struct {
 	epoch int64
 }
 
-// claim adds the batch's claim to a round trip. Every claim goes this way.
-func (w *worker) claim(l *lent.Loan, trip *pgx.Batch, c *claimed) {
+// claim adds a batch's claim to a round trip. Every claim goes this way.
+func (w *worker) claim(b *batch, l *lent.Loan, trip *pgx.Batch, c *claimed) {
 	needsEpoch := w.run.screen != nil
-	c.claims = make([]inboxstore.Claim, len(w.batch.Jobs))
-	for i, j := range w.batch.Jobs {
+	c.claims = make([]inboxstore.Claim, len(b.Jobs))
+	for i, j := range b.Jobs {
 		c.claims[i] = j.Item.claim()
 		needsEpoch = needsEpoch || j.Item.hasEpoch
 	}
-	c.pending = w.in.store.Claim(trip, c.claims, l.ForeignEncoding())
+	var epoch *int64
 	if needsEpoch {
-		c.pending.ReadEpoch(trip, &c.epoch)
+		epoch = &c.epoch
 	}
+	c.pending = w.in.store.Claim(trip, c.claims, l.ForeignEncoding(), epoch)
 }
 
 // tellClaimed tells the batch what its claim found, and reports whether the
@@ -110,15 +110,9 @@ func (w *worker) carryOut(ctx context.Context, l *lent.Loan, c *claimed) *failur
 	if len(fresh) > 0 {
 		return w.handleAndCommit(ctx, l, fresh)
 	}
-	if err := commit(ctx, l); err != nil {
+	if err := w.commit(ctx, l); err != nil {
 		return w.ownFailure(err)
 	}
 	w.batch.Committed()
 	return nil
-}
-
-func commit(ctx context.Context, l *lent.Loan) error {
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	return l.Commit(ctx)
 }

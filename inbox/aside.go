@@ -18,7 +18,7 @@ func (w *worker) setAside(ctx context.Context, j *job) *failure {
 		return nil
 	}
 	var c claimed
-	l, f := w.begin(ctx, lent.ForOurselves, &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(l, trip, &c) })
+	l, f := w.begin(ctx, lent.ForOurselves, &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(&w.batch, l, trip, &c) })
 	if f != nil {
 		return f
 	}

@@ -57,7 +57,7 @@ func (w *worker) handleAndCommit(ctx context.Context, l *lent.Loan, jobs []*job)
 			return nil
 		}
 	}
-	if err := commit(ctx, l); err != nil {
+	if err := w.commit(ctx, l); err != nil {
 		f = &failure{err: fmt.Errorf("commit: %w", err), cause: causeOf(err, l)}
 		if l.Closed() && f.cause != state.Outage {
 			f.cause = state.Disconnect // whether it committed, the next claim will tell
@@ -138,10 +138,21 @@ func (a *attempt) run() outcome {
 			return outcome{nobody, err}
 		}
 		if out := a.runOne(i); out.err != nil {
-			return out
+			return a.blame(out)
 		}
 	}
-	return outcome{suspect: nobody}
+	// Queued statements are the handlers' work, so they count towards their time.
+	_ = a.loan.Flush(a.ctx)
+	return a.blame(outcome{nobody, a.loan.Verdict()})
+}
+
+// blame puts the failure of a queued statement before out. The handler that met
+// that error may not be the one that queued the statement.
+func (a *attempt) blame(out outcome) outcome {
+	if owner, err := a.loan.QueueFailure(); err != nil {
+		return outcome{owner, err}
+	}
+	return out
 }
 
 func (a *attempt) runOne(i int) (out outcome) {
@@ -150,6 +161,7 @@ func (a *attempt) runOne(i int) (out outcome) {
 	if r.many != nil {
 		out.suspect, messages = nobody, a.messages
 	}
+	a.loan.StartQueueing(a.ctx, out.suspect)
 	defer a.report.announce(ctx, messages)()
 	defer func() {
 		if cause := recover(); cause != nil {

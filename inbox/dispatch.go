@@ -19,6 +19,7 @@ type dispatcher struct {
 	// watched has the deliveries whose end is awaited, and how to stop awaiting it.
 	watched map[<-chan struct{}]func() bool
 	stopped bool
+	idle    int // workers that wait in take
 }
 
 func newDispatcher(s *schedule.Scheduler[item]) *dispatcher {
@@ -65,15 +66,28 @@ func (d *dispatcher) take(b *batch) bool {
 	d.mu.Lock()
 	defer d.unlock()
 	for !d.stopped {
-		if revoked := d.scheduler.Take(b, time.Now()); len(revoked) > 0 {
-			go answer(revoked)
-		}
-		if len(b.Jobs) > 0 {
+		if d.takeReady(b) {
 			return true
 		}
+		d.idle++
 		d.wake.Wait()
+		d.idle--
 	}
 	return false
+}
+
+// takeIfNoneIdle takes a batch if one is waiting and every worker is busy.
+func (d *dispatcher) takeIfNoneIdle(b *batch) bool {
+	d.mu.Lock()
+	defer d.unlock()
+	return !d.stopped && d.idle == 0 && d.takeReady(b)
+}
+
+func (d *dispatcher) takeReady(b *batch) bool {
+	if revoked := d.scheduler.Take(b, time.Now()); len(revoked) > 0 {
+		go answer(revoked)
+	}
+	return len(b.Jobs) > 0
 }
 
 // giveBack ends a worker's hold on a batch, and answers the jobs that are over.

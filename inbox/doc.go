@@ -47,6 +47,11 @@
 // message is claimed again, and that claim tells whether it happened. A duplicate
 // commits too, which makes it wait for a synchronous standby to have the claim.
 //
+// While messages wait for a worker, the next one's claim is sent behind the commit
+// of the last (chain.go). PostgreSQL answers that commit first, so a message is
+// acknowledged without waiting for the next claim, and before the next handler runs.
+// If the commit has failed, the next claim is rolled back.
+//
 // A source that keeps its place in the database says under which epoch it read
 // that place. A claim under any other epoch rolls back, since the database may
 // have lost earlier messages, and the source reads its place again.

@@ -54,7 +54,7 @@ func (w *worker) applyRow(ctx context.Context, j *job) *failure {
 	l, f := w.begin(ctx, j.Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) {
 		w.in.store.Take(trip, j.Item.row, &taken)
 		if j.Item.unclaimed && j.Item.route != ignored {
-			w.claim(l, trip, &c)
+			w.claim(&w.batch, l, trip, &c)
 		}
 	})
 	if f != nil {

@@ -24,6 +24,10 @@ type worker struct {
 	run   *run
 	in    *Inbox
 	batch batch
+	// next is a batch that was taken during the commit of this one. Either may
+	// have had its transaction opened already: see chain.go.
+	next               batch
+	opened, nextOpened *opened
 	// waiting times its wait for PostgreSQL, for Ready.
 	waiting *stopwatch
 }
@@ -32,10 +36,12 @@ type worker struct {
 // under drain, which outlives ctx.
 func (w *worker) work(ctx, drain context.Context) {
 	outage := pace.Backoff(100*time.Millisecond, 2*time.Second)
-	for w.run.dispatcher.take(&w.batch) {
+	for w.advance() {
 		began := time.Now()
 		w.waiting.start()
 		f := w.step(drain)
+		w.opened.rollBack(drain) // if the step had no use for it
+		w.opened = nil
 		w.waiting.stop()
 		if f != nil && drain.Err() == nil {
 			w.failed(drain, f, time.Since(began))
@@ -43,6 +49,9 @@ func (w *worker) work(ctx, drain context.Context) {
 		w.reportCaps()
 		w.in.report.batch(drain, w.batch.Jobs, began)
 		w.run.dispatcher.giveBack(&w.batch)
+		if f != nil || ctx.Err() != nil {
+			w.giveUpNext(drain)
+		}
 
 		if f != nil && f.cause.IsOutage() {
 			pace.Sleep(ctx, outage.NextBackOff())
@@ -116,18 +125,25 @@ func (w *worker) begin(ctx context.Context, kind lent.Kind, c *claimed, first fu
 	var trip pgx.Batch
 	first(l, &trip)
 	// The idle limit outlasts any handler that may still commit.
-	if err = l.Begin(ctx, isolation, w.in.cfg.Timeout+5*time.Second, &trip); err == nil && c.pending != nil {
-		err = c.pending.Finish(func(trip *pgx.Batch) error { return l.Send(ctx, trip) })
-		c.findings = c.pending.Findings
+	if f := w.finishBegin(ctx, l, c, l.Begin(ctx, isolation, w.in.cfg.Timeout+5*time.Second, &trip)); f != nil {
+		return nil, f
+	}
+	return l, nil
+}
+
+// finishBegin follows a transaction's first round trip, whose error is err. It
+// completes the claim, or releases the loan.
+func (w *worker) finishBegin(ctx context.Context, l *lent.Loan, c *claimed, err error) *failure {
+	if err == nil && c.pending != nil {
+		c.findings, err = c.pending.Finish(func(trip *pgx.Batch) error { return l.Send(ctx, trip) })
 	}
 	if err != nil {
 		if isStaleStatement(err) {
 			l.Spoil()
 		}
 		l.Release(ctx)
-		return nil, w.ownFailure(err)
 	}
-	return l, nil
+	return w.ownFailure(err)
 }
 
 // send runs more of the inbox's own statements, if there are any.

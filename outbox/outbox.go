@@ -5,7 +5,7 @@
 // before B where B was enqueued after A's transaction committed. So lock the
 // business row first, then enqueue.
 //
-// Every method that writes takes one round trip. An invalid event is refused
+// Every method that writes takes one round trip at most. An invalid event is refused
 // before anything is sent, and the transaction stays usable.
 package outbox
 
@@ -21,6 +21,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/lent"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/telemetry"
@@ -99,6 +100,17 @@ func (o *Outbox) Enqueue(ctx context.Context, tx pgx.Tx, event Event) (string, e
 // invalid, none is written.
 func (o *Outbox) EnqueueMany(ctx context.Context, tx pgx.Tx, events []Event) ([]string, error) {
 	return o.enqueue(ctx, onPgx(tx), events...)
+}
+
+// EnqueueQueued is Enqueue for an inbox's handler, at no round trip of its own:
+// it queues the insert as inbox.Queue does. In any other transaction it is Enqueue.
+func (o *Outbox) EnqueueQueued(ctx context.Context, tx pgx.Tx, event Event) (string, error) {
+	return only(o.enqueue(ctx, func(ctx context.Context, query string, args ...any) (int64, error) {
+		if tx == nil {
+			return 0, errNoTx
+		}
+		return 0, lent.Queue(ctx, tx, query, args...)
+	}, event))
 }
 
 // EnqueueSQL is Enqueue for database/sql.

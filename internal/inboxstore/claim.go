@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Claim is a message's bid for its identity.
@@ -54,12 +55,10 @@ const (
 			unnest(array_replace($6::timestamptz[], 'infinity', now())), unnest($7::text[]), unnest($8::bigint[])
 		ON CONFLICT DO NOTHING RETURNING biz_id, source, type, occurrence`
 
-	obstaclesOfManySQL = `SELECT * FROM {schema}.inbox_obstacles($1, $2, $3, $4, $5, $6, $7, $8)`
-	// The condition spares the call where there can be no obstacle.
-	obstaclesOfOneSQL = `SELECT * FROM {schema}.inbox_obstacles($1, ARRAY[$2::text], ARRAY[$3::text], ARRAY[$4::text], ARRAY[$5::text],
-			ARRAY[$6::timestamptz], ARRAY[$7::text], ARRAY[$8::text])
-		WHERE NOT EXISTS (SELECT FROM {schema}.inbox_consumer WHERE consumer = $1 AND horizon <= $6
-			AND current_setting('transaction_isolation') = 'read committed' AND pg_relation_size('{schema}.inbox_aside') = 0)`
+	obstaclesSQL = `SELECT * FROM {schema}.inbox_obstacles($1, $2, $3, $4, $5, $6, $7, $8)`
+	// For one message it costs half as much to ask only whether there may be an obstacle.
+	isClearSQL         = `SELECT {schema}.inbox_is_clear($1, $2, $3, $4, $5)`
+	isClearAndEpochSQL = isClearSQL + `, epoch FROM {schema}.inbox_current_epoch()`
 
 	claimEpochSQL  = `SELECT epoch FROM {schema}.inbox_current_epoch()`
 	firstClaimsSQL = `SELECT * FROM {schema}.inbox_first_claims($1, $2, $3, $4, $5)`
@@ -85,13 +84,12 @@ func inLockOrder(a, b identity.Parts) int {
 
 // Claiming is a claim of messages that is under way.
 type Claiming struct {
-	// Findings has one for each claim, once both round trips are done.
-	Findings []Finding
-
 	consumer *Consumer
 	claims   []Claim
 	bids     []bid      // in lock order
 	rows     []claimRow // one for each distinct identity
+	// obstaclesKnown is false while Finish has yet to ask about them.
+	obstaclesKnown bool
 }
 
 // claimRow is an identity that is sent, and what PostgreSQL has said of it.
@@ -103,8 +101,9 @@ type claimRow struct {
 
 // Claim inserts claims. It waits for any other transaction that holds one of
 // them. An identity that comes twice belongs to the first. foreignEncoding is as
-// in lent.Loan.ForeignEncoding. Call Finish after the round trip.
-func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string) *Claiming {
+// in lent.Loan.ForeignEncoding. Unless epoch is nil, it gets the database's
+// epoch. Call Finish after the round trip.
+func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string, epoch *int64) *Claiming {
 	g := &Claiming{consumer: c, claims: claims, bids: make([]bid, 0, len(claims)), rows: make([]claimRow, 0, len(claims))}
 	for i := range claims {
 		g.bids = append(g.bids, bid{claims[i].Identity, i, false})
@@ -124,41 +123,44 @@ func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string
 		}
 	}
 
-	var obstacles *pgx.QueuedQuery
 	if len(g.rows) == 1 {
-		obstacles = g.queueOne(trip)
-	} else {
-		obstacles = g.queueMany(trip)
+		g.queueOne(trip, epoch)
+		return g
 	}
-	var place int
-	var found Finding
-	// A message that is aside is a duplicate even if someone has deleted its claim.
-	forEachRow(obstacles, []any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed}, func() { g.rows[place-1].found.add(found) })
+	g.queueMany(trip)
+	g.queueObstacles(trip)
+	if epoch != nil {
+		session.Scan(trip.Queue(c.claimEpoch), epoch)
+	}
 	return g
 }
 
-func (g *Claiming) queueOne(trip *pgx.Batch) (obstacles *pgx.QueuedQuery) {
+func (g *Claiming) queueOne(trip *pgx.Batch, epoch *int64) {
 	c, row := g.consumer, &g.rows[0]
 	id, m := row.bids[0], &g.claims[row.bids[0].claim]
 	trip.Queue(c.claimOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.MessageID, m.Hash).Exec(func(tag pgconn.CommandTag) error {
 		row.inserted = tag.RowsAffected() > 0
 		return nil
 	})
-	return trip.Queue(c.obstaclesOfOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.Key.Topic, m.Key.Key)
+	check, answers := c.isClear, []any{&g.obstaclesKnown}
+	if epoch != nil {
+		check, answers = c.isClearAndEpoch, []any{&g.obstaclesKnown, epoch}
+	}
+	session.Scan(trip.Queue(check, c.name, id.BizID, m.time(), m.Key.Topic, m.Key.Key), answers...)
 }
 
-func (g *Claiming) queueMany(trip *pgx.Batch) (obstacles *pgx.QueuedQuery) {
+func (g *Claiming) queueMany(trip *pgx.Batch) {
 	var (
-		c, n = g.consumer, len(g.rows)
-		ids  = newColumns(n)
+		c, n       = g.consumer, len(g.rows)
+		ids        = newColumns(n)
+		messageIDs = make([]string, n)
 
-		messageIDs, topics, keys = make([]string, n), make([]string, n), make([]string, n)
-		times, hashes            = make([]pgtype.Timestamptz, n), make([]int64, n)
+		times, hashes = make([]pgtype.Timestamptz, n), make([]int64, n)
 	)
 	for i, row := range g.rows {
 		m := &g.claims[row.bids[0].claim]
 		ids.add(row.bids[0].Parts)
-		messageIDs[i], topics[i], keys[i], times[i], hashes[i] = m.MessageID, m.Key.Topic, m.Key.Key, m.time(), m.Hash
+		messageIDs[i], times[i], hashes[i] = m.MessageID, m.time(), m.Hash
 	}
 	trip.Queue(c.claimMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, messageIDs, hashes).Query(func(rows pgx.Rows) error {
 		for rows.Next() {
@@ -172,7 +174,26 @@ func (g *Claiming) queueMany(trip *pgx.Batch) (obstacles *pgx.QueuedQuery) {
 		}
 		return rows.Err()
 	})
-	return trip.Queue(c.obstaclesOfMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, topics, keys)
+}
+
+func (g *Claiming) queueObstacles(trip *pgx.Batch) {
+	var (
+		c, n = g.consumer, len(g.rows)
+		ids  = newColumns(n)
+
+		times, topics, keys = make([]pgtype.Timestamptz, n), make([]string, n), make([]string, n)
+	)
+	for i, row := range g.rows {
+		m := &g.claims[row.bids[0].claim]
+		ids.add(row.bids[0].Parts)
+		times[i], topics[i], keys[i] = m.time(), m.Key.Topic, m.Key.Key
+	}
+	var place int
+	var found Finding
+	// A message that is aside is a duplicate even if someone has deleted its claim.
+	session.ScanEach(trip.Queue(c.obstacles, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, topics, keys),
+		[]any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed}, func() { g.rows[place-1].found.add(found) })
+	g.obstaclesKnown = true
 }
 
 // time is infinity where it is unknown, so that it is never too old.
@@ -183,14 +204,13 @@ func (m *Claim) time() pgtype.Timestamptz {
 	return pgtype.Timestamptz{Time: m.Time.UTC(), Valid: true}
 }
 
-// ReadEpoch reads the database's epoch. It must follow the claim in its round trip.
-func (g *Claiming) ReadEpoch(trip *pgx.Batch, epoch *int64) {
-	scan(trip.Queue(g.consumer.claimEpoch), epoch)
-}
-
-// Finish fills in Findings. If there are duplicates it first asks about them,
-// in a second round trip of the same transaction.
-func (g *Claiming) Finish(send func(*pgx.Batch) error) error {
+// Finish returns a finding for each claim. If there are duplicates, or may be
+// obstacles, it first asks about them in a second round trip of the same transaction.
+func (g *Claiming) Finish(send func(*pgx.Batch) error) ([]Finding, error) {
+	var trip pgx.Batch
+	if !g.obstaclesKnown {
+		g.queueObstacles(&trip)
+	}
 	var ids columns
 	var duplicates []*claimRow
 	for i := range g.rows {
@@ -200,28 +220,29 @@ func (g *Claiming) Finish(send func(*pgx.Batch) error) error {
 		}
 	}
 	if len(duplicates) > 0 {
-		var trip pgx.Batch
 		var place int
 		var first, hash int64
-		forEachRow(trip.Queue(g.consumer.firstClaims, g.consumer.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences), []any{&place, &first, &hash},
+		session.ScanEach(trip.Queue(g.consumer.firstClaims, g.consumer.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences), []any{&place, &first, &hash},
 			func() {
 				duplicates[place-1].found.FirstClaimed, duplicates[place-1].found.FirstHash = max(first, 1), hash
 			})
+	}
+	if trip.Len() > 0 {
 		if err := send(&trip); err != nil {
-			return err
+			return nil, err
 		}
 	}
 
-	g.Findings = make([]Finding, len(g.claims))
+	findings := make([]Finding, len(g.claims))
 	for _, row := range g.rows {
 		found := row.found
-		row.bids[0].learn(found, g.claims, g.Findings)
+		row.bids[0].learn(found, g.claims, findings)
 		for _, repeat := range row.bids[1:] {
 			found.add(Finding{FirstClaimed: time.Now().UnixMicro(), FirstHash: g.claims[row.bids[0].claim].Hash})
-			repeat.learn(Finding{FirstClaimed: found.FirstClaimed, FirstHash: found.FirstHash}, g.claims, g.Findings)
+			repeat.learn(Finding{FirstClaimed: found.FirstClaimed, FirstHash: found.FirstHash}, g.claims, findings)
 		}
 	}
-	return nil
+	return findings, nil
 }
 
 // learn adds what was found for a bid's identity to the finding of its claim.

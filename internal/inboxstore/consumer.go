@@ -18,14 +18,14 @@ type Consumer struct {
 	schema schema.Name
 	name   string
 	// These statements run for each message, so they are put together only once.
-	claimOne, claimMany, obstaclesOfOne, obstaclesOfMany, firstClaims, claimEpoch, epoch, once string
+	claimOne, claimMany, isClear, isClearAndEpoch, obstacles, firstClaims, claimEpoch, epoch, once string
 }
 
 // NewConsumer does not connect.
 func NewConsumer(pool *pgxpool.Pool, s schema.Name, name string) *Consumer {
 	return &Consumer{
 		pool: pool, schema: s, name: name,
-		claimOne: s.SQL(claimOneSQL), claimMany: s.SQL(claimManySQL), obstaclesOfOne: s.SQL(obstaclesOfOneSQL), obstaclesOfMany: s.SQL(obstaclesOfManySQL),
+		claimOne: s.SQL(claimOneSQL), claimMany: s.SQL(claimManySQL), isClear: s.SQL(isClearSQL), isClearAndEpoch: s.SQL(isClearAndEpochSQL), obstacles: s.SQL(obstaclesSQL),
 		firstClaims: s.SQL(firstClaimsSQL), claimEpoch: s.SQL(claimEpochSQL), epoch: s.SQL(epochSQL), once: s.SQL(onceSQL),
 	}
 }

@@ -15,4 +15,13 @@
 // list of custom settings. After the commit, a change for the session is undone
 // by RESET ALL. Where that would not give back the connection as it was, the
 // connection is closed. A rollback undoes every change by itself.
+//
+// # Fewer round trips
+//
+// A handler can queue statements (queue.go). They are sent together, before the
+// next statement that is not queued, or else before the commit.
+//
+// A loan can hand its connection straight to the next one (chain.go), whose
+// opening statements then travel in the same write as the commit. The server
+// answers the two apart, so the commit's result is known first.
 package lent

@@ -22,11 +22,13 @@ type Loan struct {
 	Tx  pgx.Tx
 	SQL *sql.Tx
 
+	kind   Kind
 	pool   *pgxpool.Pool
 	conn   *pgx.Conn
+	tx     pgx.Tx // what Tx is a view of
 	socket net.Conn
 	before settings
-	// durability is the value of synchronous_commit, which no handler may lower.
+	// durability is the session's value of synchronous_commit, which no handler may lower.
 	durability string
 
 	pooled    *pgxpool.Conn // nil for database/sql
@@ -34,7 +36,17 @@ type Loan struct {
 	endSQL    func()
 	unreserve func()
 
-	abandoned, spoiled bool
+	// borrowedAt is when the connection left the pool, perhaps for an earlier loan.
+	borrowedAt time.Time
+	// idleLimit is the value of idle_in_transaction_session_timeout that Begin chose.
+	idleLimit string
+	// unread is set from Chain until Await.
+	unread *session.Ahead
+	// leftSettings says that the loan before this one has changed the session.
+	leftSettings bool
+
+	// gone says that the connection is no longer this loan's to release.
+	gone, spoiled bool
 }
 
 // Kind says who will use a loan.
@@ -49,7 +61,7 @@ const (
 
 // Borrow waits for a connection. The caller must Release it.
 func Borrow(ctx context.Context, pool *pgxpool.Pool, kind Kind) (_ *Loan, err error) {
-	l := &Loan{pool: pool, endSQL: func() {}, unreserve: func() {}}
+	l := &Loan{kind: kind, pool: pool, endSQL: func() {}, unreserve: func() {}}
 	if kind != ForOurselves {
 		if l.unreserve, err = session.Reserve(ctx, pool); err != nil {
 			return nil, err
@@ -64,7 +76,7 @@ func Borrow(ctx context.Context, pool *pgxpool.Pool, kind Kind) (_ *Loan, err er
 		l.unreserve()
 		return nil, err
 	}
-	l.socket = l.conn.PgConn().Conn()
+	l.socket, l.borrowedAt = l.conn.PgConn().Conn(), time.Now()
 	return l, nil
 }
 
@@ -84,8 +96,8 @@ func (l *Loan) connectSQL(ctx context.Context) error {
 	return nil
 }
 
-const beginSQL = `SELECT current_setting('search_path'), current_setting('role'), ` + session.LimitIdle +
-	`, coalesce(` + session.Durable + `, current_setting('synchronous_commit'))`
+const beginSQL = `SELECT current_setting('search_path'), current_setting('role'), current_setting('synchronous_commit'),
+	coalesce(` + session.LimitIdle + `, current_setting('idle_in_transaction_session_timeout'))`
 
 // Begin opens the transaction and runs our own statements in it, in one round
 // trip. If we then stay silent for idleLimit, the server ends the transaction.
@@ -93,12 +105,11 @@ func (l *Loan) Begin(ctx context.Context, isolation pgx.TxIsoLevel, idleLimit ti
 	var trip pgx.Batch
 	trip.BeginTx(pgx.TxOptions{IsoLevel: isolation})
 	l.before = currentSettings(l.conn.PgConn(), "", "")
-	trip.Queue(beginSQL, idleLimit.Milliseconds()).QueryRow(func(row pgx.Row) error {
-		return row.Scan(&l.before.searchPath, &l.before.role, nil, &l.durability)
-	})
+	session.Scan(trip.Queue(beginSQL, idleLimit.Milliseconds()), &l.before.searchPath, &l.before.role, &l.durability, &l.idleLimit)
 	l.queueInUTF8(&trip, statements)
 	results := l.conn.SendBatch(ctx, &trip)
-	l.Tx = l.Lend(results.Tx())
+	l.tx = results.Tx()
+	l.Tx = l.Lend(l.tx)
 	return l.checked(results.Close())
 }
 
@@ -151,8 +162,13 @@ func (l *Loan) Spoil() { l.spoiled = true }
 
 // Release rolls back what is not committed, and returns the connection.
 func (l *Loan) Release(ctx context.Context) {
-	if l.abandoned {
+	if l.gone {
 		return
+	}
+	if l.unread != nil {
+		ctx, cancel := context.WithTimeout(ctx, unreadTimeout)
+		defer cancel()
+		_ = l.Await(ctx)
 	}
 	l.Recall()
 	session.Rollback(ctx, l.conn)
@@ -172,7 +188,7 @@ func (l *Loan) Release(ctx context.Context) {
 // its place in the pool. Closing the socket is safe beside that handler, and
 // makes the server roll back.
 func (l *Loan) Abandon() {
-	l.abandoned = true
+	l.gone = true
 	l.Terms.Recall()
 	_ = l.socket.Close()
 	if l.pooled != nil {

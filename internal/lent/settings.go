@@ -7,9 +7,12 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
+// comments matches the comments and white space before a statement.
+const comments = `(?:\s|--[^\n]*\n|/\*.*?\*/)*`
+
 var (
 	// setStatement matches SET or RESET, after any comments, and captures the next word.
-	setStatement = regexp.MustCompile(`(?is)^(?:\s|--[^\n]*\n|/\*.*?\*/)*(?:re)?set\s+(\w*)`)
+	setStatement = regexp.MustCompile(`(?is)^` + comments + `(?:re)?set\s+(\w*)`)
 	// localSetConfig matches a call of set_config for one transaction, if its arguments
 	// are no more than quoted text, parameters and calls that hold no further call.
 	localSetConfig = regexp.MustCompile(`(?i)set_config\s*\((?:'[^']*'|\((?:'[^']*'|[^'()])*\)|[^'()])*,\s*true\s*\)`)
@@ -22,12 +25,21 @@ func changesSettings(sql string) (changes, forGood bool) {
 		changes, forGood = true, len(localSetConfig.FindAllStringIndex(sql, calls)) < calls
 	}
 	for statement := range strings.SplitSeq(sql, ";") {
+		if !mayBeSet(statement) {
+			continue
+		}
 		if match := setStatement.FindStringSubmatch(statement); match != nil {
 			word := strings.ToLower(match[1])
 			changes, forGood = true, forGood || word != "local" && word != "constraints" && word != "transaction"
 		}
 	}
 	return changes, forGood
+}
+
+// mayBeSet spares most statements the regular expression.
+func mayBeSet(statement string) bool {
+	statement = strings.TrimSpace(statement)
+	return len(statement) > 3 && (strings.IndexByte("-/rR", statement[0]) >= 0 || strings.EqualFold(statement[:3], "set"))
 }
 
 // settings holds the values of the settings whose change is noticed by its effect.

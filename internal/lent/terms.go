@@ -1,7 +1,6 @@
 package lent
 
 import (
-	"context"
 	"errors"
 	"regexp"
 	"strings"
@@ -20,13 +19,6 @@ var (
 	errRowsOpen = errors.New("the handler left a query unfinished: close its rows or batch results")
 )
 
-type lentTx struct {
-	pgx.Tx
-	terms *Terms
-	// savepoint is set on what Begin returns, which the handler may end.
-	savepoint bool
-}
-
 // Terms is what all views of one lent transaction share.
 type Terms struct {
 	conn   *pgconn.PgConn
@@ -38,6 +30,8 @@ type Terms struct {
 	changed, changedForGood atomic.Bool
 	// largeObjects is set if the handler has a handle that goes around these terms.
 	largeObjects atomic.Bool
+
+	queue queue
 }
 
 // On returns the terms for one transaction on conn.
@@ -55,7 +49,7 @@ func (t *Terms) refuse() error {
 	return errEnded
 }
 
-var endsTransaction = regexp.MustCompile(`(?i)^(commit|end|abort|rollback)(\s+(work|transaction))?(\s+and(\s+no)?\s+chain)?\s*(;|$)`)
+var endsTransaction = regexp.MustCompile(`(?is)^` + comments + `(?:commit|end|abort|rollback)(\s+(work|transaction))?(\s+and(\s+no)?\s+chain)?\s*(;|$)`)
 
 // allow vets a statement. It catches the mistake of sending COMMIT as text, and
 // is no parser: what slips through is noticed once the handler returns.
@@ -68,7 +62,7 @@ func (t *Terms) allow(sql string) error {
 		return t.refuse()
 	}
 	sql = strings.TrimSpace(sql)
-	if sql != "" && strings.IndexByte("cCeEaArR", sql[0]) >= 0 && endsTransaction.MatchString(sql) {
+	if sql != "" && strings.IndexByte("cCeEaArR-/", sql[0]) >= 0 && endsTransaction.MatchString(sql) {
 		return t.refuse()
 	}
 	if changes, forGood := changesSettings(sql); changes {
@@ -86,6 +80,8 @@ func (t *Terms) Verdict() error {
 	switch {
 	case t.broken.Load():
 		return errEnded
+	case t.queue.failure != nil:
+		return t.queue.failure
 	case conn.IsClosed():
 		return errConnClosed
 	case conn.IsBusy():
@@ -97,91 +93,3 @@ func (t *Terms) Verdict() error {
 	}
 	return nil
 }
-
-func (tx *lentTx) Begin(ctx context.Context) (pgx.Tx, error) {
-	if err := tx.terms.allow(""); err != nil {
-		return nil, err
-	}
-	nested, err := tx.Tx.Begin(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return &lentTx{Tx: nested, terms: tx.terms, savepoint: true}, nil
-}
-
-func (tx *lentTx) Commit(ctx context.Context) error   { return tx.end(ctx, tx.Tx.Commit) }
-func (tx *lentTx) Rollback(ctx context.Context) error { return tx.end(ctx, tx.Tx.Rollback) }
-
-func (tx *lentTx) end(ctx context.Context, end func(context.Context) error) error {
-	if err := tx.terms.allow(""); err != nil {
-		return err
-	}
-	if !tx.savepoint {
-		return tx.terms.refuse()
-	}
-	return end(ctx)
-}
-
-func (tx *lentTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
-	if err := tx.terms.allow(sql); err != nil {
-		return pgconn.CommandTag{}, err
-	}
-	return tx.Tx.Exec(ctx, sql, args...)
-}
-
-func (tx *lentTx) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
-	if err := tx.terms.allow(sql); err != nil {
-		return refusedRows{err: err}, err
-	}
-	return tx.Tx.Query(ctx, sql, args...)
-}
-
-func (tx *lentTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
-	if err := tx.terms.allow(sql); err != nil {
-		return refusedRows{err: err}
-	}
-	return tx.Tx.QueryRow(ctx, sql, args...)
-}
-
-func (tx *lentTx) SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults {
-	for _, query := range batch.QueuedQueries {
-		if err := tx.terms.allow(query.SQL); err != nil {
-			return pgx.FailedBatchResults(batch, err)
-		}
-	}
-	if err := tx.terms.allow(""); err != nil {
-		return pgx.FailedBatchResults(batch, err)
-	}
-	return tx.Tx.SendBatch(ctx, batch)
-}
-
-func (tx *lentTx) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
-	if err := tx.terms.allow(""); err != nil {
-		return 0, err
-	}
-	return tx.Tx.CopyFrom(ctx, table, columns, rows)
-}
-
-func (tx *lentTx) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
-	if err := tx.terms.allow(sql); err != nil {
-		return nil, err
-	}
-	return tx.Tx.Prepare(ctx, name, sql)
-}
-
-func (tx *lentTx) LargeObjects() pgx.LargeObjects {
-	tx.terms.largeObjects.Store(true)
-	return tx.Tx.LargeObjects()
-}
-
-type refusedRows struct {
-	pgx.Rows // nil; stands in for methods that mean nothing without a row
-	err      error
-}
-
-func (refusedRows) Close()                                       {}
-func (refusedRows) Next() bool                                   { return false }
-func (refusedRows) CommandTag() pgconn.CommandTag                { return pgconn.CommandTag{} }
-func (refusedRows) FieldDescriptions() []pgconn.FieldDescription { return nil }
-func (r refusedRows) Err() error                                 { return r.err }
-func (r refusedRows) Scan(...any) error                          { return r.err }

@@ -32,36 +32,39 @@ func Commit(ctx context.Context, conn *pgx.Conn) error {
 
 // Send runs statements without arguments, one of them CommitSQL, in one round
 // trip. It returns the first value of each row that they yield.
-//
-// It reads the server's messages itself, because pgx shows warnings only to
-// whoever configured the pool.
 func Send(ctx context.Context, conn *pgx.Conn, statements string) (values []string, err error) {
-	wire := conn.PgConn()
-	if wire.IsClosed() || wire.IsBusy() {
-		return nil, errors.New("the connection is closed or has a query unfinished")
+	if err := usable(conn); err != nil {
+		return nil, err
 	}
-	if tracer := tracerOf(conn); tracer != nil && strings.Contains(statements, CommitSQL) {
+	conn.PgConn().Frontend().SendQuery(&pgproto3.Query{String: statements})
+	return awaitCommit(ctx, conn, statements)
+}
+
+func usable(conn *pgx.Conn) error {
+	if wire := conn.PgConn(); wire.IsClosed() || wire.IsBusy() {
+		return errors.New("the connection is closed or has a query unfinished")
+	}
+	return nil
+}
+
+// awaitCommit reads the answer to statements, which are first in the connection's buffer.
+func awaitCommit(ctx context.Context, conn *pgx.Conn, statements string) (values []string, failure error) {
+	if tracer := configOf(conn).Tracer; tracer != nil && strings.Contains(statements, CommitSQL) {
 		// The pool's owner sees a commit as pgx itself would show it.
 		ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: "commit"})
 		defer func() {
-			tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{CommandTag: pgconn.NewCommandTag("COMMIT"), Err: err})
+			tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{CommandTag: pgconn.NewCommandTag("COMMIT"), Err: failure})
 		}()
 	}
-	wire.Frontend().SendQuery(&pgproto3.Query{String: statements})
-	if err := wire.Frontend().Flush(); err != nil {
-		_ = conn.Close(ctx)
-		return nil, err
-	}
-	var failure error
-	for {
-		message, err := wire.ReceiveMessage(ctx)
-		if err != nil {
-			abandon(wire)
-			return nil, err
-		}
+	err := exchange(ctx, conn.PgConn(), func(message pgproto3.BackendMessage) {
 		switch m := message.(type) {
 		case *pgproto3.DataRow:
 			values = append(values, string(m.Values[0]))
+		case *pgproto3.CommandComplete:
+			// That is how PostgreSQL answers the COMMIT of a transaction that has failed.
+			if string(m.CommandTag) == "ROLLBACK" {
+				failure = pgx.ErrTxCommitRollback
+			}
 		case *pgproto3.NoticeResponse:
 			// The warning has no code of its own, and its text may be translated.
 			if m.Routine == "SyncRepWaitForLSN" {
@@ -69,46 +72,22 @@ func Send(ctx context.Context, conn *pgx.Conn, statements string) (values []stri
 			}
 		case *pgproto3.ErrorResponse:
 			failure = pgconn.ErrorResponseToPgError(m)
-		case *pgproto3.ReadyForQuery:
-			return values, failure
 		}
+	})
+	if err != nil {
+		return nil, err
 	}
+	return values, failure
 }
 
-// tracerOf keeps its answer with the connection, because Config makes a deep copy.
-func tracerOf(conn *pgx.Conn) pgx.QueryTracer {
-	const key = "pgonce.tracer"
+// configOf keeps its answer with the connection, because Config makes a deep copy.
+func configOf(conn *pgx.Conn) *pgx.ConnConfig {
+	const key = "pgonce.config"
 	kept := conn.PgConn().CustomData()
-	if _, known := kept[key]; !known {
-		kept[key] = conn.Config().Tracer
+	if kept[key] == nil {
+		kept[key] = conn.Config()
 	}
-	tracer, _ := kept[key].(pgx.QueryTracer)
-	return tracer
-}
-
-// abandon closes a connection whose answer is overdue. A server process that
-// waits for its standby does not notice that, and would keep its locks and its
-// connection slot, so the wait is cancelled first.
-func abandon(wire *pgconn.PgConn) {
-	if wire.IsClosed() {
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), 200*time.Millisecond)
-	defer cancel()
-	// The request gets longer than we wait for it, because PgBouncer 1.18 crashes
-	// if a client hangs up on a cancel request that is still under way.
-	answered := make(chan struct{})
-	go func() {
-		defer close(answered)
-		request, cancel := context.WithTimeout(context.Background(), 15*time.Second)
-		defer cancel()
-		_ = wire.CancelRequest(request)
-	}()
-	select {
-	case <-answered:
-	case <-ctx.Done():
-	}
-	_ = wire.Close(ctx)
+	return kept[key].(*pgx.ConnConfig)
 }
 
 // Transact runs fn in a transaction at READ COMMITTED that begins with [Pin] and

@@ -19,6 +19,7 @@ import (
 type shared struct {
 	// lent holds a value for each transaction that a handler has.
 	lent    chan struct{}
+	waiting atomic.Int32 // for room in lent
 	resetAt atomic.Pointer[time.Time]
 }
 
@@ -43,13 +44,23 @@ func sharedBy(pool *pgxpool.Pool) *shared {
 // Handlers get all of a pool but one connection. If they had that one too, each
 // handler that also used the pool would wait for the others, and none would end.
 func Reserve(ctx context.Context, pool *pgxpool.Pool) (release func(), err error) {
-	lent := sharedBy(pool).lent
+	state := sharedBy(pool)
+	lent := state.lent
+	state.waiting.Add(1)
+	defer state.waiting.Add(-1)
 	select {
 	case lent <- struct{}{}:
 		return func() { <-lent }, nil
 	case <-ctx.Done():
 		return nil, fmt.Errorf("handlers hold %d connections, all that this pool can lend: %w", cap(lent), ctx.Err())
 	}
+}
+
+// MayHaveWaiters reports whether anyone may be waiting for one of pool's
+// connections. pgx does not tell, but nobody waits while one is to be had.
+func MayHaveWaiters(pool *pgxpool.Pool) bool {
+	stat := pool.Stat()
+	return stat.AcquiredConns()+stat.ConstructingConns() >= stat.MaxConns() || sharedBy(pool).waiting.Load() > 0
 }
 
 // ErrReadOnly is for a statement that only reads, and has found by asking that
