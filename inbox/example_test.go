@@ -72,6 +72,13 @@ func ExampleHandleBatch() {
 		})
 }
 
+func ExampleQueue() {
+	inbox.Handle(in, "order.placed", inbox.JSON[OrderPlaced],
+		func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o OrderPlaced) error {
+			return inbox.Queue(ctx, tx, `UPDATE stock SET sold = sold + $2 WHERE sku = $1`, o.SKU, o.Quantity)
+		})
+}
+
 func ExampleRetryAfter() {
 	inbox.Handle(in, "order.placed", inbox.JSON[OrderPlaced],
 		func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o OrderPlaced) error {
@@ -92,6 +99,28 @@ func ExampleInbox_Once() {
 		_, err := in.Once(ctx, tx, id, func(ctx context.Context, tx pgx.Tx) error {
 			_, err := tx.Exec(ctx, `UPDATE accounts SET balance = balance + 100 WHERE id = 7`)
 			return err
+		})
+		return err
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func ExampleInbox_OnceMany() {
+	payments := []string{"pay_7Hq2", "pay_8Jr3"}
+	var ids []inbox.Identity
+	for _, payment := range payments {
+		ids = append(ids, inbox.Identity{Source: "psp", Type: "payment", BizID: payment})
+	}
+	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+		_, err := in.OnceMany(ctx, tx, ids, func(ctx context.Context, tx pgx.Tx, fresh []int) error {
+			for _, i := range fresh {
+				if _, err := tx.Exec(ctx, `INSERT INTO ledger (payment) VALUES ($1)`, payments[i]); err != nil {
+					return err
+				}
+			}
+			return nil
 		})
 		return err
 	})
