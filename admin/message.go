@@ -23,7 +23,8 @@ type Message struct {
 	//   - "retrying": the consumer tries it again at RetryAt;
 	//   - "intercepted": it will be parked when it arrives;
 	//   - "scheduled": it goes out at DueAt;
-	//   - "missing": Reconcile found no trace of it in the inbox.
+	//   - "missing": Reconcile found no trace of it in the inbox;
+	//   - "mismatch": Reconcile found its identity claimed by another payload.
 	State      string `json:"state"`
 	Consumer   string `json:"consumer,omitempty"`
 	ID         string `json:"id"`

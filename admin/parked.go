@@ -15,7 +15,7 @@ type RetryOptions struct {
 	// Force also takes the Unprovable messages, which sets aside the promise that
 	// they are applied only once.
 	Force bool
-	// By says who asks for the retry.
+	// By says who asks, for Trace. The default is the database's role.
 	By string
 }
 

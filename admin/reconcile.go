@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -34,7 +33,9 @@ type ReconcileOptions struct {
 	// the run if it fails. A later run reports the event again until it is
 	// claimed, so make a compensation idempotent, as inbox.Once does.
 	OnMissing func(context.Context, Message) error
-	// Payloads fills Headers, Tombstone and Payload for OnMissing, at a query for each event.
+	// OnMismatch is like OnMissing, for each event that counts as Mismatched.
+	OnMismatch func(context.Context, Message) error
+	// Payloads fills Headers, Tombstone and Payload for those two, at a query for each event.
 	Payloads bool
 	// Progress, if set, is told the share of the work that is done, from 0 to 1.
 	Progress func(done float64)
@@ -42,7 +43,7 @@ type ReconcileOptions struct {
 
 func (r ReconcileOptions) grace() time.Duration { return max(cmp.Or(r.Grace, time.Minute), 0) }
 
-// ReconcileReport counts what Reconcile found. Checked is the sum of the next six.
+// ReconcileReport counts what Reconcile found. Checked is the sum of the next seven.
 type ReconcileReport struct {
 	// Checked counts the published events that the consumer takes, each once
 	// however often it was replayed.
@@ -56,6 +57,12 @@ type ReconcileReport struct {
 	// nothing can be said of them.
 	Expired int64 `json:"expired"`
 	Missing int64 `json:"missing"`
+	// Mismatched events are not applied, because another payload has claimed their
+	// identity: their producer has used one biz ID for several operations. No repair
+	// helps, and clearing the anomaly does not change this count.
+	Mismatched int64 `json:"mismatched"`
+	// Erased events can be neither checked nor repaired.
+	Erased int64 `json:"erased"`
 	// Repaired counts the missing events that were replayed.
 	Repaired int64 `json:"repaired"`
 }
@@ -92,6 +99,9 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	err = a.walk(ctx, ReplayOptions{Since: r.Since, Until: r.Until, Progress: r.Progress}, func(w outboxstore.Window) error {
 		return run.compare(ctx, w)
 	})
+	if err == nil {
+		run.report.Erased, err = a.own.outbox().CountErased(ctx, r.Since, r.Until, c.takes)
+	}
 	if err == nil && r.Repair {
 		// What is in flight may be the copies of an earlier repair whose commit was not confirmed.
 		err = a.own.AwaitStandby(ctx)
@@ -153,7 +163,7 @@ func (r *reconciler) compare(ctx context.Context, w outboxstore.Window) error {
 		}
 		r.report.Missing++
 		missing = append(missing, e)
-		if err := r.callOnMissing(ctx, e); err != nil {
+		if err := r.callBack(ctx, "OnMissing", r.OnMissing, "missing", e); err != nil {
 			return err
 		}
 	}
@@ -170,14 +180,35 @@ func (r *reconciler) unclaimed(ctx context.Context, events []outboxstore.Publish
 	if len(events) == 0 {
 		return nil, nil
 	}
-	unapplied, err := r.inbox.inboxes().FindUnapplied(ctx, r.inbox.Name, convert(events, func(e outboxstore.Published) operatordb.Message { return e.Message }))
+	unapplied, err := r.inbox.inboxes().FindUnapplied(ctx, r.inbox.Name, messagesOf(events))
+	if err != nil {
+		return nil, err
+	}
+	var shared []outboxstore.Published
+	for _, v := range unapplied {
+		if v.Shared {
+			shared = append(shared, events[v.Index])
+		}
+	}
+	skipped, err := findSkipped(ctx, r.own.outbox(), r.inbox, shared)
 	if err != nil {
 		return nil, err
 	}
 	r.report.Checked += int64(len(events))
 	r.report.Applied += int64(len(events) - len(unapplied))
 	for _, v := range unapplied {
+		var mismatched bool
+		if v.Shared {
+			mismatched, skipped = skipped[0], skipped[1:]
+		}
 		switch e := events[v.Index]; {
+		case mismatched:
+			r.report.Mismatched++
+			if err := r.callBack(ctx, "OnMismatch", r.OnMismatch, "mismatch", e); err != nil {
+				return nil, err
+			}
+		case v.State == "":
+			r.report.Applied++
 		case v.State == "aside":
 			r.report.Aside++
 		case v.State == "discarded":
@@ -191,18 +222,18 @@ func (r *reconciler) unclaimed(ctx context.Context, events []outboxstore.Publish
 	return rest, nil
 }
 
-func (r *reconciler) callOnMissing(ctx context.Context, e outboxstore.Published) error {
-	if r.OnMissing == nil {
+func (r *reconciler) callBack(ctx context.Context, name string, callback func(context.Context, Message) error, state string, e outboxstore.Published) error {
+	if callback == nil {
 		return nil
 	}
-	e.State, e.Consumer = "missing", r.inbox.Name
+	e.State, e.Consumer = state, r.inbox.Name
 	if r.Payloads {
 		if err := r.own.outbox().ReadBody(ctx, &e); err != nil {
 			return err
 		}
 	}
-	if err := r.OnMissing(ctx, Message(e.Message)); err != nil {
-		return fmt.Errorf("OnMissing for event %s: %w", e.ID, err)
+	if err := callback(ctx, Message(e.Message)); err != nil {
+		return fmt.Errorf("%s for event %s: %w", name, e.ID, err)
 	}
 	return nil
 }
@@ -241,6 +272,9 @@ func (a *Admin) ReconcileEvery(ctx context.Context, interval, lookBack time.Dura
 			a.log.Error("reconcile failed", "consumer", r.Consumer, "error", err)
 		case report.Missing > 0:
 			a.log.Warn("published events are missing from the inbox", "consumer", r.Consumer, "missing", report.Missing, "repaired", report.Repaired)
+		}
+		if report.Mismatched > 0 {
+			a.log.Warn("published events are not applied, because they share a biz ID with another payload", "consumer", r.Consumer, "mismatched", report.Mismatched)
 		}
 		if !pace.Sleep(ctx, interval) {
 			return nil

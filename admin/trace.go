@@ -3,11 +3,13 @@ package admin
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
 // Step is one thing that happened to an event, or the state that it is in.
@@ -15,16 +17,20 @@ type Step struct {
 	// At is by the clock of Database. A state that lasts has the present time.
 	At time.Time `json:"at"`
 	// What is, in an outbox: "scheduled", "enqueued", "pending", "published",
-	// "replayed", "parked", "held" or "discarded". With a Consumer it is
-	// "applied", "retrying", "parked", "held", "discarded", "intercepted",
+	// "replayed", "parked", "held", "retried", "discarded", "erased" or "archived".
+	// With a Consumer it is "applied", "failed", "retrying", "parked", "held",
+	// "retried", "reprocessed", "discarded", "intercepted", "archived",
 	// "mismatch" for another payload under an identity that was claimed already, or
 	// "not applied" for a published event of which the consumer has no claim.
+	// Two belong to no event: "erasure" is an operator's request to erase, and
+	// "omitted" says that a key has older operations than those shown.
 	What       string `json:"what"`
 	Database   string `json:"database"`
 	Consumer   string `json:"consumer,omitempty"`
 	ID         string `json:"id,omitempty"`
 	Source     string `json:"source"`
 	Type       string `json:"type"`
+	BizID      string `json:"biz_id,omitempty"`
 	Occurrence string `json:"occurrence,omitempty"`
 	Topic      string `json:"topic,omitempty"`
 	Key        string `json:"key,omitempty"`
@@ -32,34 +38,83 @@ type Step struct {
 	Detail string `json:"detail,omitempty"`
 }
 
-// Trace returns the timeline of one biz ID, from the outbox and the inboxes of
-// every database, as far as retention has kept it. An event without a biz ID of
-// its own is found by its ULID. It reads up to 1,000 rows of each table. Where a
-// consumer's database cannot be read, the rest comes with an error that matches
-// [ErrPartial].
-func (a *Admin) Trace(ctx context.Context, bizID string) ([]Step, error) {
-	if bizID == "" {
-		return nil, invalid("the biz ID is empty: give the one that the producer set, or the event's ULID")
+// TraceOptions makes a trace look further, at the cost of reading whole tables.
+type TraceOptions struct {
+	// Search looks through all events for a key, even if the name is also a biz ID.
+	Search bool
+	// Archives also reads outbox_archive and inbox_archive.
+	Archives bool
+}
+
+// Trace returns the timeline of a biz ID, a key or an event's ID, from the outbox
+// and the inboxes of every database, as far as retention has kept it. A ULID may
+// be in lower case. Where a consumer's database cannot be read, the rest comes
+// with an error that matches [ErrPartial].
+//
+// A biz ID is found by an index, and then only the newest 10,000 events are searched
+// for a key of that name. Any other name takes a search of whole tables. The
+// timeline has a key's newest 200 operations, and up to 2,000 events.
+func (a *Admin) Trace(ctx context.Context, name string) ([]Step, error) {
+	return a.TraceWith(ctx, name, TraceOptions{})
+}
+
+// TraceWith is Trace with options.
+func (a *Admin) TraceWith(ctx context.Context, name string, o TraceOptions) ([]Step, error) {
+	if name == "" {
+		return nil, invalid("there is nothing to trace: give a biz ID, a key or an event's ID")
 	}
 	type found struct {
+		store     store
 		steps     []Step
 		consumers []consumer
 	}
+	bizIDs := spellings(name)
 	databases, unread := gather(ctx, a, func(ctx context.Context, s store, consumers []consumer) (found, error) {
-		steps, err := s.trace(ctx, bizID)
-		return found{steps, consumers}, err
+		steps, err := s.trace(ctx, bizIDs, false)
+		return found{s, steps, consumers}, err
 	})
 	if failed(unread) {
 		return nil, unread
 	}
+	var stores []store
+	var consumers []consumer
+	steps := []Step{}
+	for _, d := range databases {
+		stores, steps, consumers = append(stores, d.store), append(steps, d.steps...), append(consumers, d.consumers...)
+	}
+
+	isBizID := slices.ContainsFunc(steps, func(s Step) bool { return s.BizID != "" })
+	related, err := search(ctx, stores, bizIDs, o.Search || o.Archives || !isBizID, o)
+	if err != nil {
+		return nil, err
+	}
+	known := len(bizIDs)
+	for bizID := range related.ages {
+		if !slices.Contains(bizIDs, bizID) {
+			bizIDs = append(bizIDs, spellings(bizID)...)
+		}
+	}
+	if len(bizIDs) > known || o.Archives {
+		steps = steps[:0]
+		for _, s := range stores {
+			more, err := s.trace(ctx, bizIDs, o.Archives)
+			if err != nil {
+				return nil, err
+			}
+			steps = append(steps, more...)
+		}
+	}
+
 	now, err := a.own.Now(ctx)
 	if err != nil {
 		return nil, err
 	}
-	steps := []Step{}
-	var consumers []consumer
-	for _, s := range databases {
-		steps, consumers = append(steps, s.steps...), append(consumers, s.consumers...)
+	for _, s := range stores {
+		mismatches, err := s.unnotedMismatches(ctx, bizIDs, consumers, steps)
+		if err != nil {
+			return nil, err
+		}
+		steps = append(steps, mismatches...)
 	}
 	for _, c := range consumers {
 		steps = append(steps, notApplied(c, steps, now.UTC())...)
@@ -67,32 +122,88 @@ func (a *Admin) Trace(ctx context.Context, bizID string) ([]Step, error) {
 	publishedBeforeClaimed(steps)
 	// Where times are equal, an outbox's step comes before an inbox's.
 	slices.SortStableFunc(steps, func(a, b Step) int { return cmp.Or(a.At.Compare(b.At), cmp.Compare(a.Consumer, b.Consumer)) })
+	if related.more && len(steps) > 0 {
+		detail := fmt.Sprintf("only the key's newest %d operations are shown: trace an older one by its biz ID", maxTraced)
+		steps = slices.Insert(steps, 0, Step{At: steps[0].At, What: "omitted", Database: a.own.Database, Detail: detail})
+	}
 	return steps, unread
 }
 
-// trace returns the steps in one database's outbox, then those in its inboxes.
-func (s store) trace(ctx context.Context, bizID string) (steps []Step, err error) {
-	var published []operatordb.Step
-	if isText(bizID) { // The outbox holds only text.
-		if published, err = s.outbox().Trace(ctx, bizID); err != nil {
+// trace returns the steps in one database: the past first, then its outbox, then its inboxes.
+func (s store) trace(ctx context.Context, bizIDs []string, archives bool) (steps []Step, err error) {
+	readers := []func(context.Context, []string) ([]operatordb.Step, error){s.History, s.outbox().Trace, s.inboxes().Trace}
+	if archives {
+		readers = append(readers, s.outbox().TraceArchive, s.inboxes().TraceArchive)
+	}
+	for _, read := range readers {
+		found, err := read(ctx, bizIDs)
+		if err != nil {
 			return nil, err
 		}
+		steps = append(steps, convert(found, func(p operatordb.Step) Step { return Step(p) })...)
 	}
-	received, err := s.inboxes().Trace(ctx, identity.Typed(bizID))
-	return convert(append(published, received...), func(p operatordb.Step) Step { return Step(p) }), err
+	return steps, nil
+}
+
+// unnotedMismatches returns a step for each event of this outbox that a consumer
+// has skipped, or will skip, without having noted it as a mismatch.
+func (s store) unnotedMismatches(ctx context.Context, bizIDs []string, consumers []consumer, steps []Step) (mismatches []Step, err error) {
+	published := map[string]Step{} // by ID
+	for _, step := range steps {
+		if step.What == "published" && step.Database == s.Database {
+			published[step.ID] = step
+		}
+	}
+	if len(published) == 0 {
+		return nil, nil
+	}
+	events, err := s.outbox().PublishedOf(ctx, bizIDs)
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range consumers {
+		claimants := map[string]bool{}
+		var lastClaim time.Time
+		for _, step := range steps {
+			if step.Consumer == c.Name && step.Database == c.Database {
+				claimants[step.ID] = true
+				if step.What == "applied" && step.At.After(lastClaim) {
+					lastClaim = step.At
+				}
+			}
+		}
+		others := slices.DeleteFunc(slices.Clone(events), func(e outboxstore.Published) bool {
+			return len(claimants) == 0 || claimants[e.ID] || published[e.ID].ID == "" || !c.takes(e.Topic, e.Type)
+		})
+		skipped, err := findSkipped(ctx, s.outbox(), c, others)
+		if err != nil {
+			return nil, err
+		}
+		for i, e := range others {
+			if step := published[e.ID]; skipped[i] {
+				step.What, step.Database, step.Consumer = "mismatch", c.Database, c.Name
+				step.Detail = "another payload under an identity that was claimed already, so it is not applied"
+				if step.At.Before(lastClaim) {
+					step.At = lastClaim
+				}
+				mismatches = append(mismatches, step)
+			}
+		}
+	}
+	return mismatches, nil
 }
 
 // notApplied returns a step for each published event that c should have claimed.
 func notApplied(c consumer, steps []Step, now time.Time) (missing []Step) {
-	type operation struct{ source, typ, occurrence string }
+	type operation struct{ source, typ, bizID, occurrence string }
 	seen := map[operation]bool{}
 	for _, s := range steps {
 		if s.Consumer == c.Name && s.Database == c.Database {
-			seen[operation{s.Source, s.Type, s.Occurrence}] = true
+			seen[operation{s.Source, s.Type, s.BizID, s.Occurrence}] = true
 		}
 	}
 	for _, s := range steps {
-		op := operation{identity.Stored(s.Source), identity.Stored(s.Type), identity.Stored(s.Occurrence)}
+		op := operation{identity.Stored(s.Source), identity.Stored(s.Type), identity.Stored(s.BizID), identity.Stored(s.Occurrence)}
 		if s.What == "published" && c.takes(s.Topic, s.Type) && !seen[op] {
 			seen[op] = true
 			s.At, s.What, s.Database, s.Consumer = now, "not applied", c.Database, c.Name

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/pgonce/pgonce/internal/cursor"
@@ -96,6 +97,8 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 		Mark: progress.Mark, MarkID: progress.MarkID, Newest: later(r.seen.Newest, newest),
 	}
 	if found || len(progress.Gaps) > 0 {
+		// Retention and erasure leave a blank row at the mark. A cursor that was set back reads it.
+		events = slices.DeleteFunc(events, func(e *event) bool { return e.Topic == "" })
 		r.window.add(progress, newest, events)
 		r.dispatch(events)
 	}

@@ -106,7 +106,7 @@ func (a *app) rootCommand() *cobra.Command {
 	a.bindCommon(root.PersistentFlags())
 	root.AddCommand(
 		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.anomaliesCommand(), a.traceCommand(),
-		a.reconcileCommand(), a.replayCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
+		a.reconcileCommand(), a.replayCommand(), a.reprocessCommand(), a.eraseCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
 		a.pauseCommand(), a.resumeCommand(),
 	)
 	return root

@@ -180,6 +180,7 @@ func (p page) message(m admin.Message) {
 
 func (p *parked) retryCommand() *cobra.Command {
 	var force bool
+	var by string
 	cmd := p.subcommand(&cobra.Command{
 		Use:   "retry",
 		Short: "Give parked messages a fresh start, in their keys' order",
@@ -188,7 +189,7 @@ running consumer takes each, and then the ones held behind it.`,
 		Example: `  relay parked retry --topic orders
   relay parked retry --consumer stock --all`,
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		n, err := operations.Retry(ctx, p.chosen, admin.RetryOptions{Force: force})
+		n, err := operations.Retry(ctx, p.chosen, admin.RetryOptions{Force: force, By: cmp.Or(by, operator())})
 		if err != nil {
 			return err
 		}
@@ -201,6 +202,8 @@ running consumer takes each, and then the ones held behind it.`,
 		return p.changed("retried", n, "no parked message was retried: see `relay parked list`")
 	})
 	cmd.Flags().BoolVar(&force, "force", false, "also retry mismatches and messages older than the inbox's retention, which may apply an operation twice")
+	cmd.Flags().StringVar(&by, "by", "", "who asks, for the trace; your user and host if unset")
+	flagenv.Bind(cmd.Flags(), "by", "PGONCE_OPERATOR")
 	return cmd
 }
 

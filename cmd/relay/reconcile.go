@@ -25,7 +25,8 @@ type reconcileOptions struct {
 type reconcileResult struct {
 	Consumer string `json:"consumer"`
 	admin.ReconcileReport
-	Events []admin.Message `json:"missing_events"`
+	Events     []admin.Message `json:"missing_events"`
+	Mismatches []admin.Message `json:"mismatched_events"`
 }
 
 func (a *app) reconcileCommand() *cobra.Command {
@@ -35,7 +36,8 @@ func (a *app) reconcileCommand() *cobra.Command {
 		Short: "Find published events that a consumer never got",
 		Long: `Compare the outbox with a consumer's inbox, and list the events that were
 published but are neither applied, parked nor still in flight. It exits 3 if there
-are any, also when it has repaired them.
+are any, also when it has repaired them, and for mismatches: events that are not
+applied because another payload has claimed their biz ID.
 
 Give Kafka's addresses: without them the consumer's lag is unknown, and only
 --grace separates late from lost.`,
@@ -64,15 +66,10 @@ func (a *app) reconcile(ctx context.Context, o *reconcileOptions) error {
 	if err != nil {
 		return err
 	}
-	result := reconcileResult{Consumer: o.consumer, Events: []admin.Message{}}
+	result := reconcileResult{Consumer: o.consumer, Events: []admin.Message{}, Mismatches: []admin.Message{}}
 	request := admin.ReconcileOptions{
 		Consumer: o.consumer, Grace: cmp.Or(o.grace.Duration, -1), Repair: o.repair,
-		OnMissing: func(_ context.Context, m admin.Message) error {
-			if len(result.Events) < o.limit {
-				result.Events = append(result.Events, m)
-			}
-			return nil
-		},
+		OnMissing: keepUpTo(o.limit, &result.Events), OnMismatch: keepUpTo(o.limit, &result.Mismatches),
 	}
 	if request.Since, request.Until, err = o.resolve(ctx, a); err != nil {
 		return err
@@ -90,25 +87,44 @@ func (a *app) reconcile(ctx context.Context, o *reconcileOptions) error {
 		return err
 	}
 	switch err := a.print(result, func(p page) { p.reconciled(result) }); {
-	case err != nil || result.Missing == 0:
+	case err != nil || result.Missing+result.Mismatched == 0:
 		return err
+	case result.Mismatched > 0:
+		return answerIsNo("%d missing, and %d not applied because another payload has their biz ID: give each operation a biz ID of its own, and enqueue those again",
+			result.Missing, result.Mismatched)
 	case o.repair:
 		return answerIsNo("%d missing, and queued for the relay to publish again", result.Missing)
 	}
 	return answerIsNo("%d missing: add --repair to publish them again", result.Missing)
 }
 
-func (p page) reconciled(r reconcileResult) {
-	if len(r.Events) > 0 {
-		p.linef("MISSING ID\tENQUEUED\tTOPIC\tKEY\tTYPE\tBIZ ID")
-		for _, m := range r.Events {
-			p.linef("%s\t%s\t%s\t%s\t%s\t%s", m.ID, clock(m.Time), m.Topic, m.Key, m.Type, m.BizID)
+func keepUpTo(limit int, kept *[]admin.Message) func(context.Context, admin.Message) error {
+	return func(_ context.Context, m admin.Message) error {
+		if len(*kept) < limit {
+			*kept = append(*kept, m)
 		}
-		if more := r.Missing - int64(len(r.Events)); more > 0 {
-			p.linef("and %d more: raise --limit to list them", more)
-		}
-		p.linef("")
+		return nil
 	}
+}
+
+func (p page) reconciled(r reconcileResult) {
+	p.unapplied("MISSING", r.Events, r.Missing)
+	p.unapplied("MISMATCHED", r.Mismatches, r.Mismatched)
 	p.linef("checked\t%d\napplied\t%d\nparked, held or retrying\t%d\ndiscarded\t%d", r.Checked, r.Applied, r.Aside, r.Discarded)
-	p.linef("in flight\t%d\npast the inbox's retention\t%d\nmissing\t%d\nrepaired\t%d", r.InFlight, r.Expired, r.Missing, r.Repaired)
+	p.linef("in flight\t%d\npast the inbox's retention\t%d\nmismatched\t%d\nmissing\t%d", r.InFlight, r.Expired, r.Mismatched, r.Missing)
+	p.linef("repaired\t%d\nerased, so not checked\t%d", r.Repaired, r.Erased)
+}
+
+func (p page) unapplied(kind string, events []admin.Message, total int64) {
+	if len(events) == 0 {
+		return
+	}
+	p.linef("%s ID\tENQUEUED\tTOPIC\tKEY\tTYPE\tBIZ ID", kind)
+	for _, m := range events {
+		p.linef("%s\t%s\t%s\t%s\t%s\t%s", m.ID, clock(m.Time), m.Topic, m.Key, m.Type, m.BizID)
+	}
+	if more := total - int64(len(events)); more > 0 {
+		p.linef("and %d more: raise --limit to list them", more)
+	}
+	p.linef("")
 }

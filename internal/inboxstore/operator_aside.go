@@ -99,7 +99,7 @@ const opRetrySQL = `
 // Retry makes a batch of messages due. Without force it leaves out those that may
 // have been applied before, and intercepted ones unless sel asks for them on purpose.
 func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by string, force bool) (int64, error) {
-	return o.DB.AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, pgx.NamedArgs{"by": by, "force": force}))
+	return o.DB.AskedBy(by).AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, pgx.NamedArgs{"force": force}))
 }
 
 // Only the claim keeps a redelivery out, so one that was deleted is made anew.

@@ -26,6 +26,7 @@ type DB struct {
 	Database string
 
 	alongIndexes bool
+	operator     *string
 }
 
 // New does not connect.
@@ -72,6 +73,11 @@ func (s DB) transact(ctx context.Context, fn func(pgx.Tx) error) error {
 			}
 			if s.alongIndexes {
 				if _, err := tx.Exec(ctx, alongIndexesSQL); err != nil {
+					return err
+				}
+			}
+			if s.operator != nil {
+				if _, err := tx.Exec(ctx, nameOperatorSQL, *s.operator); err != nil {
 					return err
 				}
 			}

@@ -86,14 +86,14 @@ func (s DB) Messages(ctx context.Context, sql string, args pgx.NamedArgs) ([]Mes
 type Step struct {
 	At time.Time
 
-	What, Database, Consumer, ID, Source, Type, Occurrence, Topic, Key, Detail string
+	What, Database, Consumer, ID, Source, Type, BizID, Occurrence, Topic, Key, Detail string
 }
 
 // Steps runs a statement whose columns are a Step's.
 func (s DB) Steps(ctx context.Context, sql string, args pgx.NamedArgs) ([]Step, error) {
 	return Collect(ctx, s, sql, args, func(p *Step) []any {
 		p.Database = s.Database
-		return []any{Time(&p.At), &p.What, &p.Consumer, &p.ID, &p.Source, &p.Type, &p.Occurrence, &p.Topic, &p.Key, &p.Detail}
+		return []any{Time(&p.At), &p.What, &p.Consumer, &p.ID, &p.Source, &p.Type, &p.BizID, &p.Occurrence, &p.Topic, &p.Key, &p.Detail}
 	})
 }
 

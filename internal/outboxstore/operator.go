@@ -3,8 +3,6 @@ package outboxstore
 import (
 	"context"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -29,11 +27,6 @@ const opPublishedAtSQL = `coalesce(
 	(SELECT p.published_at FROM {schema}.outbox_published AS p WHERE p.late = false AND p.position >= o.position
 		ORDER BY p.position LIMIT 1),
 	o.created_at)`
-
-// The row was appended by a replay or a repair. An original that retention has
-// blanked has no topic, and counts as removed.
-const opCopySQL = `EXISTS (SELECT FROM {schema}.outbox AS e
-	WHERE e.biz_id = o.biz_id AND e.id = o.id AND e.position < o.position AND e.topic <> '' OFFSET 0)`
 
 // The event has no value. This reads its headers and payload, from whichever row has them.
 const opTombstoneSQL = `(octet_length(payload) = 0 AND coalesce(headers ->> '` + wire.Tombstone + `', '') <> '')`
@@ -77,37 +70,6 @@ func (o Operator) GapHolders(ctx context.Context) ([]Transaction, error) {
 	return operatordb.Collect(ctx, o.DB, opGapHoldersSQL, nil, func(t *Transaction) []any {
 		return []any{&t.PID, &t.Database, &t.User, &t.Application, &t.State, &t.Seconds, &t.Enqueued}
 	})
-}
-
-// Every table is entered through an index on biz_id.
-const opOutboxTraceSQL = `
-WITH events AS (
-	SELECT o.position, o.id, o.source, o.type, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at, ` + opCopySQL + ` AS copy,
-		` + opTombstoneSQL + ` AS tombstone,
-		CASE WHEN ` + opPublishedSQL + ` THEN ` + opPublishedAtSQL + ` END AS published_at
-	FROM (SELECT * FROM {schema}.outbox AS o WHERE biz_id = @biz_id AND ` + wire.NotBlank + ` LIMIT 1000) AS o
-)
-(SELECT s.at, s.what, '', e.id, e.source, e.type, e.occurrence, e.topic, e.key, s.detail
-FROM events AS e
-LEFT JOIN {schema}.outbox_aside AS a ON a.position = e.position
-LEFT JOIN {schema}.outbox_discarded AS d ON d.position = e.position AND d.id = e.id,
-LATERAL (VALUES
-	(1, CASE WHEN NOT e.copy THEN e.scheduled_at END, 'scheduled', ''),
-	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', CASE WHEN e.tombstone THEN 'a tombstone' ELSE '' END),
-	(3, e.published_at, CASE WHEN e.copy THEN 'replayed' ELSE 'published' END, ''),
-	(4, d.discarded_at, 'discarded', 'by ' || d.discarded_by || ': ' || d.reason),
-	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL THEN coalesce(a.parked_at, now()) END, ` + opOutboxStateSQL + `,
-		coalesce(nullif(a.reason, ''), CASE WHEN e.copy THEN 'a replay' ELSE '' END))
-) AS s(n, at, what, detail)
-WHERE s.at IS NOT NULL ORDER BY e.position, s.n)
-UNION ALL
-(SELECT scheduled_at, 'scheduled', '', id, source, type, occurrence, topic, key,
-	'due ' || to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')
-FROM {schema}.outbox_scheduled WHERE biz_id = @biz_id LIMIT 1000)`
-
-// Trace returns what became of the events with a biz ID.
-func (o Operator) Trace(ctx context.Context, bizID string) ([]operatordb.Step, error) {
-	return o.DB.Steps(ctx, opOutboxTraceSQL, pgx.NamedArgs{"biz_id": bizID})
 }
 
 // A rewind has no consumer, topic or biz ID, so a Selector with any of them rules it out.

@@ -63,7 +63,7 @@ const opRetrySQL = `
 // Retry hands a batch of parked events back to the relay. Unlike an inbox's, it
 // never needs force: consumers drop an event that is sent twice.
 func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by string, _ bool) (int64, error) {
-	return o.DB.AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, pgx.NamedArgs{"by": by}))
+	return o.DB.AskedBy(by).AlongIndexes().Change(ctx, opRetrySQL, b.Args(sel, nil))
 }
 
 const opUnpassedSQL = `SELECT count(*) FROM {schema}.outbox_aside AS a, {schema}.outbox AS o WHERE ` + opInBatchSQL + ` AND NOT ` + opPassedSQL

@@ -4,10 +4,12 @@ import (
 	"context"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype/zeronull"
 
 	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -30,6 +32,31 @@ const opInRangeSQL = `o.created_at >= coalesce(@since::timestamptz, '-infinity')
 // match, where the index on the time or the biz ID finds it.
 const opBoundsSQL = `SELECT coalesce(min(o.position + 0) - 1, 0), coalesce(max(o.position + 0), 0) FROM {schema}.outbox AS o WHERE ` + opInRangeSQL
 
+const opEndsSQL = `SELECT coalesce(min(position) - 1, 0), coalesce(max(position), 0) FROM {schema}.outbox`
+
+// ends returns the position before the log's first row, and that of its last.
+func (o Operator) ends(ctx context.Context) (before, last int64, err error) {
+	err = o.DB.Row(ctx, opEndsSQL, nil, &before, &last)
+	return before, last, err
+}
+
+// Bounds is like ends, for a stretch of the log that has all the chosen events.
+// That is the whole log where no index helps, or where the time range holds more
+// events than the role's statement_timeout lets one statement read.
+func (o Operator) Bounds(ctx context.Context, sel operatordb.Selector, since, until time.Time) (before, last int64, err error) {
+	if sel.BizID != "" || !since.IsZero() || !until.IsZero() {
+		err = o.DB.Row(ctx, opBoundsSQL, rangeArgs(sel, since, until), &before, &last)
+		if session.Code(err) != pgerrcode.QueryCanceled {
+			return before, last, err
+		}
+	}
+	return o.ends(ctx)
+}
+
+func rangeArgs(sel operatordb.Selector, since, until time.Time) pgx.NamedArgs {
+	return sel.Args(pgx.NamedArgs{"since": zeronull.Timestamptz(since), "until": zeronull.Timestamptz(until)})
+}
+
 const opWindowEndSQL = `
 	SELECT least(@last::bigint,
 		(SELECT position FROM {schema}.outbox WHERE position > @after::bigint ORDER BY position OFFSET @window::int - 1 LIMIT 1))`
@@ -38,11 +65,24 @@ const opWindowEndSQL = `
 // from since to before until. Either may be zero. It never meets the rows that are
 // appended meanwhile.
 func (o Operator) Walk(ctx context.Context, sel operatordb.Selector, since, until time.Time, visit func(Window) error) error {
-	args := sel.Args(pgx.NamedArgs{"since": zeronull.Timestamptz(since), "until": zeronull.Timestamptz(until), "window": opWindowRows})
-	var before, last int64
-	if err := o.DB.Row(ctx, opBoundsSQL, args, &before, &last); err != nil {
+	before, last, err := o.Bounds(ctx, sel, since, until)
+	if err != nil {
 		return err
 	}
+	return o.walk(ctx, rangeArgs(sel, since, until), before, last, visit)
+}
+
+// WalkFrom is Walk for all the chosen events after a position.
+func (o Operator) WalkFrom(ctx context.Context, sel operatordb.Selector, before int64, visit func(Window) error) error {
+	_, last, err := o.ends(ctx)
+	if err != nil {
+		return err
+	}
+	return o.walk(ctx, rangeArgs(sel, time.Time{}, time.Time{}), before, last, visit)
+}
+
+func (o Operator) walk(ctx context.Context, args pgx.NamedArgs, before, last int64, visit func(Window) error) error {
+	args["window"] = opWindowRows
 	for through := before; through < last; {
 		args["after"], args["last"] = through, last
 		if err := o.DB.Row(ctx, opWindowEndSQL, args, &through); err != nil {
@@ -62,20 +102,70 @@ type Published struct {
 	Position int64
 }
 
-const opPublishedEventsSQL = `
-	SELECT o.* FROM (
-		SELECT position, id, created_at, source, type, biz_id, occurrence, topic, key, octet_length(payload)
-		FROM {schema}.outbox WHERE position > @after::bigint AND position <= @through::bigint OFFSET 0
-	) AS o
-	WHERE ` + opInRangeSQL + ` AND (@topics::text[] IS NULL OR o.topic = ANY (@topics))
-		AND NOT ` + opCopySQL + ` AND ` + opPublishedSQL + ` ORDER BY o.position`
+const opPublishedColumnsSQL = `position, id, created_at, source, type, biz_id, occurrence, topic, key, octet_length(payload)`
+
+func (e *Published) fields() []any {
+	return []any{&e.Position, &e.ID, operatordb.Time(&e.Time), &e.Source, &e.Type, &e.BizID, &e.Occurrence, &e.Topic, &e.Key, &e.Bytes}
+}
+
+// An event's later rows were appended by a replay or a repair. The rows of a biz ID
+// are read once, however many events share it. IS TRUE has them hashed, not joined.
+const opOriginalsSQL = `
+	WITH chosen AS MATERIALIZED (
+		SELECT o.* FROM (
+			SELECT ` + opPublishedColumnsSQL + ` FROM {schema}.outbox WHERE position > @after::bigint AND position <= @through::bigint OFFSET 0
+		) AS o WHERE ` + opInRangeSQL + ` AND (@topics::text[] IS NULL OR o.topic = ANY (@topics))
+	)
+	SELECT * FROM chosen AS o WHERE (id IN (
+		SELECT e.id FROM (SELECT DISTINCT biz_id FROM chosen) AS b, LATERAL (
+			SELECT id FROM {schema}.outbox WHERE biz_id = b.biz_id AND position + 0 <= @after::bigint OFFSET 0) AS e
+	)) IS NOT TRUE AND (position IN (SELECT min(position) FROM chosen GROUP BY biz_id, id)) IS TRUE`
+
+const opPublishedEventsSQL = opOriginalsSQL + ` AND ` + opPublishedSQL + ` ORDER BY position`
 
 // Published returns, in order, the window's published events of some topics, or of all for nil.
 func (w Window) Published(ctx context.Context, topics []string) ([]Published, error) {
 	w.args["topics"] = topics
-	return operatordb.Collect(ctx, w.db, opPublishedEventsSQL, w.args, func(e *Published) []any {
-		return []any{&e.Position, &e.ID, operatordb.Time(&e.Time), &e.Source, &e.Type, &e.BizID, &e.Occurrence, &e.Topic, &e.Key, &e.Bytes}
-	})
+	return operatordb.Collect(ctx, w.db, opPublishedEventsSQL, w.args, (*Published).fields)
+}
+
+// Originals is Published, but with the events that are not known to have gone out.
+// The relay records that a moment after a consumer may have applied them.
+func (w Window) Originals(ctx context.Context, topics []string) ([]Published, error) {
+	w.args["topics"] = topics
+	return operatordb.Collect(ctx, w.db, opOriginalsSQL+` ORDER BY position`, w.args, (*Published).fields)
+}
+
+const opOldestSQL = `
+	SELECT CASE WHEN position > 1 THEN created_at END FROM (SELECT * FROM {schema}.outbox AS o WHERE ` + wire.NotBlank + ` ORDER BY position LIMIT 10000) AS o
+	WHERE NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0) ORDER BY position LIMIT 1`
+
+// KeptSince returns the time of the first event that retention has still to
+// remove, or zero if it has removed none.
+func (o Operator) KeptSince(ctx context.Context) (since time.Time, err error) {
+	err = o.DB.Row(ctx, opOldestSQL, nil, operatordb.Time(&since))
+	return since, err
+}
+
+const opEventsSQL = `SELECT ` + wire.Columns + ` FROM {schema}.outbox AS o WHERE position = ANY (@positions::bigint[]) AND ` + wire.NotBlank + ` ORDER BY position`
+
+// ReadEvents passes the whole rows of events to each, in order and a few megabytes
+// at a time. It leaves out those that are gone.
+func (o Operator) ReadEvents(ctx context.Context, events []Published, each func([]wire.Event) error) error {
+	for len(events) > 0 {
+		var positions []int64
+		for bytes := 0; len(events) > 0 && len(positions) < 500 && bytes < 4<<20; events = events[1:] {
+			positions, bytes = append(positions, events[0].Position), bytes+events[0].Bytes
+		}
+		batch, err := operatordb.Collect(ctx, o.DB, opEventsSQL, pgx.NamedArgs{"positions": positions}, (*wire.Event).Fields)
+		if err == nil {
+			err = each(batch)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 const opLastSentSQL = `
@@ -117,5 +207,5 @@ const opAppendCopiesSQL = `
 
 // AppendCopies appends a copy of each event, in one transaction, and returns how many.
 func (o Operator) AppendCopies(ctx context.Context, positions []int64) (int64, error) {
-	return o.DB.Change(ctx, opAppendCopiesSQL, pgx.NamedArgs{"positions": positions})
+	return o.DB.Change(ctx, opAppendCopiesSQL, pgx.NamedArgs{"positions": positions}, operatordb.LockForCopying)
 }
