@@ -75,7 +75,7 @@ func TestLoudAClaimMadeByDiscardingAMismatchDoesNotPassForTheFirstPayloads(t *te
 	require.Equal(t, []string{"second"}, b.texts(`SELECT m.message_id FROM {schema}.inbox JOIN {schema}.inbox_mismatch AS m USING (payload_hash)`))
 	require.NotContains(t, b.story("a"), "applied")
 	report, _ := b.reconcile(admin.ReconcileOptions{})
-	require.Equal(t, admin.ReconcileReport{Checked: 1, Discarded: 1}, report)
+	require.Equal(t, admin.ReconcileReport{Checked: 1, Mismatched: 1}, report)
 }
 
 func TestMessagesThatShareEveryNameAreChosenBySeq(t *testing.T) {

@@ -96,12 +96,12 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	if err := run.measureInFlight(ctx); err != nil {
 		return ReconcileReport{}, err
 	}
+	if run.report.Erased, err = a.own.outbox().CountErased(ctx, r.Since, r.Until, c.takes); err != nil {
+		return ReconcileReport{}, err
+	}
 	err = a.walk(ctx, ReplayOptions{Since: r.Since, Until: r.Until, Progress: r.Progress}, func(w outboxstore.Window) error {
 		return run.compare(ctx, w)
 	})
-	if err == nil {
-		run.report.Erased, err = a.own.outbox().CountErased(ctx, r.Since, r.Until, c.takes)
-	}
 	if err == nil && r.Repair {
 		// What is in flight may be the copies of an earlier repair whose commit was not confirmed.
 		err = a.own.AwaitStandby(ctx)

@@ -62,7 +62,7 @@ func TestTraceShowsADiscardedMessageThatWasReprocessed(t *testing.T) {
 
 	b.exec(`DELETE FROM {schema}.inbox`)
 	b.claim(`true`)
-	require.Equal(t, []string{"enqueued", "discarded by test: a slip", "applied", "pending"}, b.story("a"))
+	require.Equal(t, []string{"enqueued", "parked", "discarded by test: a slip", "applied", "pending"}, b.story("a"))
 }
 
 func TestTraceFindsAKeyAnIDInLowerCaseAndOnRequestTheArchives(t *testing.T) {
