@@ -142,7 +142,7 @@ func TestPublishingGoesOnAfterTheNewestEventIsErasedAndNothingSendsItAgain(t *te
 	b.exec(enqueueSecretSQL)
 	p.await(t, func() bool { return len(p.payloads) == 1 })
 	b.claim(`true`)
-	testenv.Eventually(t, "the checkpoint", func() bool { return b.status().Outbox.Pending == 0 })
+	testenv.Eventually(t, "the checkpoint", func() bool { return b.status().Pending == 0 })
 
 	_, err := b.Erase(t.Context(), admin.EraseOptions{Key: "a", By: "ann", Reason: "asked"})
 	require.NoError(t, err)
@@ -161,7 +161,7 @@ func TestPublishingGoesOnAfterTheNewestEventIsErasedAndNothingSendsItAgain(t *te
 	stop()
 	b.exec(`UPDATE {schema}.outbox_cursor SET mark = 0, mark_id = ''`)
 	b.relayTo(p)
-	testenv.Eventually(t, "the log to be read again", func() bool { return b.status().Outbox.Pending == 0 })
+	testenv.Eventually(t, "the log to be read again", func() bool { return b.status().Pending == 0 })
 	require.Equal(t, []string{"secret", "a2", "a2"}, p.payloads)
 }
 
