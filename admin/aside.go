@@ -42,7 +42,7 @@ func (a *Admin) locate(ctx context.Context, sel Selector) (aside, error) {
 	if err != nil || sel.Consumer == "" {
 		return a.own.aside("", chosen), err
 	}
-	c, err := a.consumer(ctx, sel.Consumer, true)
+	c, err := a.consumer(ctx, sel.Consumer)
 	return c.aside(c.Name, chosen), err
 }
 

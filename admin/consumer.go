@@ -126,7 +126,7 @@ func (a *Admin) reachAll(ctx context.Context) error {
 // consumer finds the one database in which the named consumer has run. A database
 // that cannot be read must not keep an operator from the consumers of the others. So
 // once the consumer is found, the rest get only a moment to report one of the same name.
-func (a *Admin) consumer(ctx context.Context, name string, _ bool) (consumer, error) {
+func (a *Admin) consumer(ctx context.Context, name string) (consumer, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var asking sync.WaitGroup
 	defer asking.Wait()

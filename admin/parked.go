@@ -3,6 +3,7 @@ package admin
 import (
 	"context"
 	"strings"
+	"time"
 
 	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/safe"
@@ -98,3 +99,13 @@ func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, e
 }
 
 func note(text string) string { return safe.Text(strings.TrimSpace(text), maxNote) }
+
+// Now reads the clock of the outbox's database or, given a name, of that consumer's.
+// A Selector's Since and Until are compared with times from that clock.
+func (a *Admin) Now(ctx context.Context, consumer string) (time.Time, error) {
+	s, err := a.locate(ctx, Selector{Consumer: consumer})
+	if err != nil {
+		return time.Time{}, err
+	}
+	return s.db.Now(ctx)
+}

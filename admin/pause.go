@@ -44,7 +44,7 @@ type PauseOptions struct {
 // The messages of a paused consumer stay at the broker. Those of a paused type
 // wait in PostgreSQL, so that other keys can go on.
 func (a *Admin) Pause(ctx context.Context, consumer string, p PauseOptions) (changed bool, err error) {
-	c, err := a.consumer(ctx, consumer, false)
+	c, err := a.consumer(ctx, consumer)
 	if err != nil {
 		return false, err
 	}
@@ -59,7 +59,7 @@ func (a *Admin) Pause(ctx context.Context, consumer string, p PauseOptions) (cha
 // Resume ends the pause of one type or, if typ is empty, all of a consumer's
 // pauses. It returns how many it has ended.
 func (a *Admin) Resume(ctx context.Context, consumer, typ string) (int64, error) {
-	c, err := a.consumer(ctx, consumer, false)
+	c, err := a.consumer(ctx, consumer)
 	if err != nil {
 		return 0, err
 	}

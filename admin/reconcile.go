@@ -85,7 +85,7 @@ type reconciler struct {
 // It looks for the identity that the producer gave, so it does not suit a
 // consumer that derives identities of its own.
 func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileReport, error) {
-	c, err := a.consumer(ctx, r.Consumer, false)
+	c, err := a.consumer(ctx, r.Consumer)
 	if err != nil {
 		return ReconcileReport{}, err
 	}

@@ -90,6 +90,7 @@ func TestStatusAnswersWhileKafkaIsSilent(t *testing.T) {
 	c := s.Consumers[0]
 	require.Equal(t, []int64{0, 1, 1}, []int64{c.Parked, c.Retrying, c.Held})
 	require.Contains(t, c.LagUnknown, "no answer from Kafka")
+	require.Equal(t, []string{"broker", "no_relay"}, kindsOf(s))
 }
 
 // statementCounter is a pgx tracer.
@@ -185,4 +186,22 @@ func TestAMessageDatedInTheFutureDoesNotFreezeTheLastClaim(t *testing.T) {
 	b.claim(`true`)
 	b.exec(`UPDATE {schema}.inbox SET event_time = '2999-01-01Z', applied_at = '2020-01-01Z' WHERE biz_id = 'from-the-future'`)
 	require.WithinDuration(t, time.Now(), b.status().Consumers[0].LastClaim, time.Hour)
+}
+
+func TestLoudAMessageThatKeepsFailingAgesUntilAnOperatorRetriesIt(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.exec(`UPDATE {schema}.outbox_cursor SET holder = 'relay', lease_until = now() + interval '1 hour'`)
+	b.setAsideInInbox("a", false, false)
+	b.exec(`UPDATE {schema}.inbox_aside SET reason = 'busy', stored_at = now() - interval '1 hour', retry_at = now() + interval '1 hour'`)
+	require.Equal(t, []string{"retrying"}, kindsOf(b.status()))
+	require.Contains(t, faults(t, b.Admin, admin.DoctorOptions{})["warning consumer"], "relay parked groups --consumer stock")
+
+	b.exec(`UPDATE {schema}.inbox_aside SET retry_at = now() - interval '2 minutes'`)
+	require.Equal(t, []string{"consumer_down", "retrying"}, kindsOf(b.status()))
+
+	b.exec(`UPDATE {schema}.inbox_aside SET parked_at = '2020-01-01Z'`)
+	require.Equal(t, 2020, b.status().Verdict.Problems[0].Since.Year())
+	changes(t, 1)(b.Retry(t.Context(), admin.Selector{Consumer: "stock", All: true}, admin.RetryOptions{}))
+	require.Empty(t, kindsOf(b.status()))
 }

@@ -16,8 +16,9 @@ func (a *app) doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Check the set-up, and say how to mend it",
 		Long: `Check connections, migrations, privileges, the sequence, and each topic's
-replication, size limit and retention. It changes nothing. Run it with the
-relay's own settings. It exits 3 on an error, or with --strict on a warning.`,
+replication, size limit and retention, and report the problems that status does.
+It changes nothing. Run it with the relay's own settings. It exits 3 on an error,
+or with --strict on a warning.`,
 		Example: "  relay doctor --topic orders --inbox-retention 30d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -54,6 +55,7 @@ relay's own settings. It exits 3 on an error, or with --strict on a warning.`,
 	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
 	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
 	connections.bindConsumers(flags)
+	connections.bindGroups(flags)
 	connections.bindKafka(flags)
 	return cmd
 }

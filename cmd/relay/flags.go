@@ -51,7 +51,7 @@ func (d *duration) Set(text string) error {
 func parseDuration(text string) (time.Duration, bool) {
 	text = strings.ToLower(strings.TrimSpace(text))
 	if count, ok := strings.CutSuffix(text, "d"); ok {
-		days, err := strconv.ParseUint(count, 10, 16)
+		days, err := strconv.ParseUint(strings.TrimPrefix(count, "+"), 10, 16)
 		return time.Duration(days) * day, err == nil
 	}
 	value, err := time.ParseDuration(text)
@@ -94,6 +94,17 @@ func (r *timeRange) bind(flags *pflag.FlagSet) {
 
 // resolve counts back from the database's clock, which stamped the events.
 func (r *timeRange) resolve(ctx context.Context, a *app) (since, until time.Time, err error) {
+	return r.resolveBy(func() (time.Time, error) {
+		pool, name, err := a.openDatabase(ctx)
+		if err != nil {
+			return time.Time{}, err
+		}
+		return operatordb.New(pool, name).Now(ctx)
+	})
+}
+
+// resolveBy reads the clock only if a flag needs it.
+func (r *timeRange) resolveBy(clock func() (time.Time, error)) (since, until time.Time, err error) {
 	var now time.Time
 	times := [2]time.Time{r.since.at, r.until.at}
 	for i, m := range []moment{r.since, r.until} {
@@ -101,11 +112,7 @@ func (r *timeRange) resolve(ctx context.Context, a *app) (since, until time.Time
 			continue
 		}
 		if now.IsZero() {
-			pool, name, err := a.openDatabase(ctx)
-			if err != nil {
-				return since, until, err
-			}
-			if now, err = operatordb.New(pool, name).Now(ctx); err != nil {
+			if now, err = clock(); err != nil {
 				return since, until, fmt.Errorf("read the database's clock: %w", err)
 			}
 		}

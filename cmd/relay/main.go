@@ -10,7 +10,7 @@
 // app.print so that --json works, and list the flags in docs/configuration.md.
 // Then `make record` adds the command to the recorded flags.
 //
-// A subcommand goes in its parent's file instead. One of `relay parked` is added in
+// A subcommand goes beside its parent instead. One of `relay parked` is added in
 // parkedCommand, and inherits --consumer and the flags that choose messages.
 package main
 
@@ -105,7 +105,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.SetUsageTemplate(root.UsageTemplate() + exitCodes)
 	a.bindCommon(root.PersistentFlags())
 	root.AddCommand(
-		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.anomaliesCommand(), a.traceCommand(),
+		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.scheduledCommand(), a.anomaliesCommand(), a.traceCommand(),
 		a.reconcileCommand(), a.replayCommand(), a.reprocessCommand(), a.eraseCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
 		a.pauseCommand(), a.resumeCommand(),
 	)

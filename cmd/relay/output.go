@@ -34,26 +34,36 @@ func (p page) linef(format string, args ...any) {
 func (a *app) print(result any, text func(page)) error {
 	var out bytes.Buffer
 	if a.json {
-		encoded, err := json.MarshalIndent(result, "", "  ")
-		if err != nil {
+		if err := encode(&out, result, ""); err != nil {
 			return err
 		}
-		// JSON allows some characters raw that a terminal obeys.
-		for _, r := range string(encoded) + "\n" {
-			if unicode.IsGraphic(r) || r == '\n' {
-				out.WriteRune(r)
-				continue
-			}
-			for _, unit := range utf16.AppendRune(nil, r) {
-				fmt.Fprintf(&out, `\u%04x`, unit)
-			}
-		}
+		out.WriteByte('\n')
 	} else {
 		p := page{tabwriter.NewWriter(&out, 0, 0, 2, ' ', 0)}
 		text(p)
 		_ = p.w.Flush()
 	}
-	if _, err := a.stdout.Write(out.Bytes()); err != nil {
+	return a.write(out.Bytes())
+}
+
+// encode writes JSON whose lines after the first start with margin.
+func encode(out *bytes.Buffer, value any, margin string) error {
+	encoded, err := json.MarshalIndent(value, margin, "  ")
+	// JSON allows some characters raw that a terminal obeys.
+	for _, r := range string(encoded) {
+		if unicode.IsGraphic(r) || r == '\n' {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(out, `\u%04x`, unit)
+		}
+	}
+	return err
+}
+
+func (a *app) write(result []byte) error {
+	if _, err := a.stdout.Write(result); err != nil {
 		return fmt.Errorf("write the result: %w", err)
 	}
 	return nil

@@ -2,6 +2,9 @@
 #
 # Scrape the relays of one outbox as one job. Standbys report the same gauges as
 # the active relay, so every rule aggregates by job.
+#
+# Each problem in the verdict of `relay status` has an alert here, with the same
+# threshold. In a command, reReplaceAll quotes a consumer's name for the shell.
 groups:
   - name: pgonce
     rules:
@@ -21,7 +24,49 @@ groups:
           summary: "{{ $labels.consumer }} is over five minutes behind."
           command: relay status
 
-      # An unknown lag has no gauge, so the rule above cannot fire for it.
+      - alert: PgonceConsumerDown
+        expr: max by (job, consumer) (pgonce_status_problems{kind="consumer_down"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.consumer }} takes no messages, though some are waiting."
+          command: relay status
+
+      # A message under RetryAfter is acknowledged and never parked, so no other rule sees it.
+      - alert: PgonceRetryingTooLong
+        expr: max by (job, consumer) (pgonce_inbox_oldest_retrying_seconds) > 300
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A message of {{ $labels.consumer }} has been failing for over five minutes.
+          command: relay parked groups --consumer {{ $labels.consumer | reReplaceAll `[^\w./:-]` `\$0` }}
+
+      - alert: PgonceLimitReached
+        expr: max by (job, consumer) (pgonce_status_problems{kind="limit"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.consumer }} has reached a limit on failures, so a partition waits."
+          command: relay status
+
+      - alert: PgonceConsumerPaused
+        expr: max by (job, consumer) (pgonce_status_problems{kind="paused"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.consumer }} is still paused."
+          command: relay status
+
+      # Every relay must see it: one standby that is cut off from Kafka stops nothing.
+      - alert: PgonceCannotPublish
+        expr: min by (job, kind) (pgonce_status_problems{kind=~"broker|cannot_publish|relay_frozen"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Some or all events of {{ $labels.job }} cannot be published.
+          command: relay status
+
+      # An unknown lag has no gauge, so PgonceConsumerStalled cannot fire for it.
       - alert: PgonceLagUnreadable
         expr: max by (job, consumer) (pgonce_inbox_lag_up) == 0
         for: 5m
@@ -37,14 +82,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Records of {{ $labels.topic }} left the broker before {{ $labels.consumer }} had read them.
-          command: relay anomalies list skipped --consumer {{ $labels.consumer }}
+          command: relay anomalies list skipped --consumer {{ $labels.consumer | reReplaceAll `[^\w./:-]` `\$0` }}
 
       - alert: PgonceBizIDReused
         expr: max by (job, consumer, topic) (pgonce_inbox_mismatches) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.consumer }} got different payloads under one biz ID{{ with $labels.topic }} on {{ . }}{{ end }}."
-          command: relay anomalies list mismatch --consumer {{ $labels.consumer }}
+          command: relay anomalies list mismatch --consumer {{ $labels.consumer | reReplaceAll `[^\w./:-]` `\$0` }}
 
       - alert: PgonceOutboxRewound
         expr: max by (job) (pgonce_outbox_rewinds) > 0
@@ -67,7 +112,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The inbox of {{ $labels.consumer }} has {{ $value }} parked.
-          command: relay parked list --consumer {{ $labels.consumer }}
+          command: relay parked list --consumer {{ $labels.consumer | reReplaceAll `[^\w./:-]` `\$0` }}
 
       # Relays that are all down report nothing. The second part remembers their
       # job for a day, and the third fires for as long as no relay reports at all.

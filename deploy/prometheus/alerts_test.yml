@@ -171,3 +171,52 @@ tests:
           - exp_labels: {job: j, consumer: woken, severity: warning}
             exp_annotations: {summary: The share of duplicates at woken has jumped., command: relay trace BIZ_ID}
       - {alertname: PgonceDuplicatesJumped, eval_time: 110m, exp_alerts: *jumped}
+
+  - name: a message that keeps failing fires, with a command that a shell reads as meant
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_inbox_oldest_retrying_seconds{job="orders",consumer="stock; $x"}', values: 1+60x8 0}
+      - {series: 'pgonce_inbox_oldest_retrying_seconds{job="orders",consumer="mail"}', values: 40x9}
+    alert_rule_test:
+      - {alertname: PgonceRetryingTooLong, eval_time: 6m}
+      - alertname: PgonceRetryingTooLong
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: stock; $x, severity: warning}
+            exp_annotations:
+              summary: A message of stock; $x has been failing for over five minutes.
+              command: relay parked groups --consumer stock\;\ \$x
+      - {alertname: PgonceRetryingTooLong, eval_time: 9m}
+
+  - name: the verdict's problems fire once they last, and a broker only if no relay reaches it
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_status_problems{job="orders",kind="consumer_down",consumer="stock"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="limit",consumer="mail"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="paused",consumer="audit"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="broker",instance="a"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="broker",instance="b"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {alertname: PgonceConsumerDown, eval_time: 1m}
+      - alertname: PgonceConsumerDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: stock, severity: critical}
+            exp_annotations: {summary: "stock takes no messages, though some are waiting.", command: relay status}
+      - alertname: PgonceLimitReached
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: mail, severity: critical}
+            exp_annotations: {summary: "mail has reached a limit on failures, so a partition waits.", command: relay status}
+      - {alertname: PgonceConsumerPaused, eval_time: 14m}
+      - alertname: PgonceConsumerPaused
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: audit, severity: warning}
+            exp_annotations: {summary: audit is still paused., command: relay status}
+      - {alertname: PgonceCannotPublish, eval_time: 9m}
+      - alertname: PgonceCannotPublish
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: orders, kind: broker, severity: critical}
+            exp_annotations: {summary: Some or all events of orders cannot be published., command: relay status}
