@@ -100,7 +100,7 @@ func (a *Admin) Reprocess(ctx context.Context, o ReprocessOptions) (ReprocessRep
 	if err := o.check(); err != nil {
 		return ReprocessReport{}, err
 	}
-	c, err := a.consumer(ctx, o.Consumer, o.DryRun)
+	c, err := a.consumer(ctx, o.Consumer)
 	if err != nil {
 		return ReprocessReport{}, err
 	}
