@@ -18,7 +18,7 @@ const (
 	// Brokers and load balancers drop idle connections, some without a word.
 	maxIdle = time.Minute
 	// slowMetadata is how long a broker whose host may be gone keeps the next from being asked.
-	slowMetadata = time.Second
+	slowMetadata = 250 * time.Millisecond
 	// longestQueue bounds the wait for one of a broker's connections to be free.
 	longestQueue = 30 * time.Second
 )
@@ -34,12 +34,16 @@ type cluster struct {
 	pools map[string]*pool
 	// known are the addresses to ask for metadata, most promising first.
 	known []string
+	// brokers are the addresses in the latest metadata.
+	brokers []string
 }
 
 type pool struct {
 	sizer *requestSizer
 	slots chan struct{}
-	idle  []*conn // guarded by cluster.mu
+	// cluster.mu guards the rest.
+	idle     []*conn
+	answered time.Time
 }
 
 func newCluster(config *Config) *cluster {
@@ -121,7 +125,7 @@ func (c *cluster) use(ctx context.Context, p *pool, addr string, maxSilence time
 		conn.close()
 	case intact:
 		conn.used = time.Now()
-		p.idle = append(p.idle, conn)
+		p.idle, p.answered = append(p.idle, conn), conn.used
 	case !errors.Is(err, context.Canceled):
 		// What broke this connection has likely broken its siblings.
 		p.closeIdle()
@@ -196,15 +200,19 @@ func (c *cluster) metadata(ctx context.Context, create bool, topics ...string) (
 }
 
 func (c *cluster) metadataAt(ctx context.Context, addr string, create bool, topics []string) (response *sarama.MetadataResponse, err error) {
-	err = c.call(ctx, addr, networkTimeout, func(conn *conn) (err error) {
+	err = c.call(ctx, addr, networkTimeout, askMetadata(create, topics, &response))
+	return response, err
+}
+
+func askMetadata(create bool, topics []string, response **sarama.MetadataResponse) func(*conn) error {
+	return func(conn *conn) (err error) {
 		// A nil list would ask for every topic.
 		request := &sarama.MetadataRequest{Version: 9, Topics: append([]string{}, topics...), AllowAutoTopicCreation: create}
-		if response, err = conn.broker.GetMetadata(request); err == nil && len(response.Brokers) == 0 {
+		if *response, err = conn.broker.GetMetadata(request); err == nil && len((*response).Brokers) == 0 {
 			err = sarama.ErrBrokerNotAvailable
 		}
 		return err
-	})
-	return response, err
+	}
 }
 
 // responsive returns the address of the broker that last gave metadata.
@@ -223,14 +231,14 @@ func (c *cluster) rank(addr string, response *sarama.MetadataResponse, err error
 		c.known = append(slices.DeleteFunc(c.known, func(other string) bool { return other == addr }), addr)
 		return
 	}
-	c.known = []string{addr}
+	c.known, c.brokers = []string{addr}, addressesIn(response)
 	add := func(other string) {
 		if !slices.Contains(c.known, other) {
 			c.known = append(c.known, other)
 		}
 	}
-	for _, broker := range response.Brokers {
-		add(broker.Addr())
+	for _, broker := range c.brokers {
+		add(broker)
 	}
 	for _, seed := range c.config.Brokers {
 		add(seed)

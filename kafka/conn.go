@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/IBM/sarama"
+	"github.com/rcrowley/go-metrics"
 )
 
 // conn is one connection to a broker, used by one request at a time.
@@ -33,7 +34,7 @@ func openConn(ctx, life context.Context, config *Config, addr string) (*conn, er
 		if err != nil {
 			return err
 		}
-		settings.Net.Proxy.Dialer = c
+		settings.Net.Proxy.Dialer, settings.MetricRegistry = c, noMetrics{settings.MetricRegistry}
 		if err := c.broker.Open(settings); err != nil {
 			return err
 		}
@@ -106,4 +107,18 @@ func (s watchedSocket) Write(p []byte) (written int, err error) {
 		s.moved()
 	}
 	return written, nil
+}
+
+// noMetrics keeps sarama from measuring what nobody reads. Its histograms would
+// take about 50 kB for each topic on each connection.
+type noMetrics struct{ metrics.Registry }
+
+func (r noMetrics) GetOrRegister(name string, metric any) any {
+	switch metric.(type) {
+	case func() metrics.Histogram:
+		return metrics.NilHistogram{}
+	case func() metrics.Meter:
+		return metrics.NilMeter{}
+	}
+	return r.Registry.GetOrRegister(name, metric)
 }

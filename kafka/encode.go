@@ -17,6 +17,8 @@ var errReservedHeader = errors.New("the header " + wire.WatermillID + " is reser
 type entry struct {
 	record sarama.Record
 	size   int
+	// weight is its size as the broker counts it, or 0 until that is needed.
+	weight int
 	result *error
 	// invalid is why the message may not be sent.
 	invalid error

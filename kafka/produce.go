@@ -94,7 +94,7 @@ func (s *brokerCall) sendNext(ctx context.Context) error {
 	case began.IsZero():
 		// There was no connection, which says nothing about the request.
 	case unencodable && size > largestRequestBytes:
-		included[0].settle(s.topic, &sarama.ProduceResponseBlock{Err: sarama.ErrMessageSizeTooLarge})
+		included[0].settle(s.topic, s.cluster.config.codec(), &sarama.ProduceResponseBlock{Err: sarama.ErrMessageSizeTooLarge})
 		return nil
 	case isHangUp(err):
 		return s.afterHangUp(ctx, included, size, err)
@@ -163,7 +163,7 @@ func (s *brokerCall) settle(response *sarama.ProduceResponse, included []*partit
 			"broker", s.addr, "client_id", config.ClientID, "pause", response.ThrottleTime)
 	}
 	for _, q := range included {
-		if q.settle(s.topic, response.GetBlock(s.topic, q.partition)); errors.Is(q.err, sarama.ErrRequestTimedOut) {
+		if q.settle(s.topic, s.cluster.config.codec(), response.GetBlock(s.topic, q.partition)); errors.Is(q.err, sarama.ErrRequestTimedOut) {
 			s.sizer.timedOut(size) // The replicas may be slow to copy this much.
 		}
 	}
@@ -191,16 +191,4 @@ func (s *brokerCall) afterHangUp(ctx context.Context, included []*partitionQueue
 		return cause
 	}
 	return nil
-}
-
-// markOversized has the entries rejected that no request of limit bytes can hold. Zero is no limit.
-func markOversized(entries []entry, limit int) {
-	if limit == 0 {
-		return
-	}
-	for i := range entries {
-		if size := entries[i].size + batchOverhead + requestOverhead; size > limit {
-			entries[i].invalid = fmt.Errorf("it takes a request of about %d bytes, and KAFKA_MAX_REQUEST_BYTES (Config.MaxRequestBytes) is %d", size, limit)
-		}
-	}
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,7 +20,7 @@ import (
 // publishTimeout is how long Publish retries while nothing is acknowledged.
 const publishTimeout = 15 * time.Second
 
-var _ relay.BatchPublisher = (*Publisher)(nil)
+var _ relay.ClusterPublisher = (*Publisher)(nil)
 
 // Publisher sends messages to Kafka, keeping each key's order through any
 // failure. It is safe for concurrent use, and promises no order between calls
@@ -28,6 +30,8 @@ type Publisher struct {
 
 	mu     sync.Mutex
 	routes map[string]route
+	// swept is when old routes were last removed.
+	swept time.Time
 }
 
 // route is the address of each partition's leader, as last seen.
@@ -71,12 +75,9 @@ func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*
 	if len(messages) == 0 {
 		return results
 	}
-	leaders, err := p.leaders(ctx, topic)
+	leaders, err := p.leaders(ctx, topic, true)
 	if err != nil {
-		for i := range results {
-			results[i] = err
-		}
-		return results
+		return slices.Repeat([]error{unavailable(err)}, len(messages))
 	}
 	encoding := encoders.Get().(*encoder)
 	defer encoding.release()
@@ -95,7 +96,7 @@ func (p *Publisher) PublishBatch(ctx context.Context, topic string, messages []*
 		}
 	}
 	if len(stale) > 0 {
-		moved, err := p.leaders(ctx, topic)
+		moved, err := p.leaders(ctx, topic, true)
 		for _, q := range stale {
 			q.err = err
 		}
@@ -152,7 +153,9 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	}
 }
 
-func (p *Publisher) leaders(ctx context.Context, topic string) ([]string, error) {
+// leaders returns the address of each partition's leader. With create, a broker
+// that creates topics on first use does so.
+func (p *Publisher) leaders(ctx context.Context, topic string, create bool) ([]string, error) {
 	p.mu.Lock()
 	known := p.routes[topic]
 	p.mu.Unlock()
@@ -162,7 +165,7 @@ func (p *Publisher) leaders(ctx context.Context, topic string) ([]string, error)
 	if err := checkTopics(topic); err != nil {
 		return nil, fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
 	}
-	response, err := p.cluster.metadata(ctx, true, topic)
+	response, err := p.cluster.metadata(ctx, create, topic)
 	if err != nil {
 		return nil, topicError(topic, err)
 	}
@@ -176,10 +179,9 @@ func (p *Publisher) leaders(ctx context.Context, topic string) ([]string, error)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for name, other := range p.routes {
-		if time.Since(other.seen) >= metadataAge {
-			delete(p.routes, name)
-		}
+	if time.Since(p.swept) >= metadataAge {
+		maps.DeleteFunc(p.routes, func(_ string, other route) bool { return time.Since(other.seen) >= metadataAge })
+		p.swept = time.Now()
 	}
 	p.routes[topic] = route{leaders: leaders, seen: time.Now()}
 	return leaders, nil

@@ -9,6 +9,7 @@ import (
 
 	"github.com/IBM/sarama"
 
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -38,6 +39,7 @@ func split(entries []entry, partitioner sarama.Partitioner, partitions int, resu
 	keyed := &sarama.ProducerMessage{Key: &key}
 	byPartition := make([]*partitionQueue, partitions)
 	var queues []*partitionQueue
+	invalid := false
 	for i := range entries {
 		e := &entries[i]
 		e.result, key = &results[i], e.record.Key
@@ -47,16 +49,48 @@ func split(entries []entry, partitioner sarama.Partitioner, partitions int, resu
 			q = &partitionQueue{partition: partition, limit: len(entries), entries: make([]*entry, 0, len(entries)/partitions+1)}
 			byPartition[partition], queues = q, append(queues, q)
 		}
-		q.entries = append(q.entries, e)
+		q.entries, invalid = append(q.entries, e), invalid || e.invalid != nil
+	}
+	if invalid {
+		for _, q := range queues {
+			q.postponeInvalid()
+		}
 	}
 	return queues
+}
+
+// postponeInvalid moves the invalid entries, and those that follow them in their
+// keys, to the end of the queue. The others can then share batches.
+func (q *partitionQueue) postponeInvalid() {
+	var postponed []*entry
+	stopped := map[string]bool{}
+	q.entries = slices.DeleteFunc(q.entries, func(e *entry) bool {
+		if e.invalid == nil && !stopped[string(e.record.Key)] {
+			return false
+		}
+		stopped[string(e.record.Key)], postponed = true, append(postponed, e)
+		return true
+	})
+	q.entries = append(q.entries, postponed...)
+}
+
+// rejectPostponed empties a queue that has only postponed entries left. The first
+// of each key is to be parked, and the rest is withheld.
+func (q *partitionQueue) rejectPostponed() {
+	rejected := map[string]bool{}
+	for _, e := range q.entries {
+		if *e.result = errBehindRejected; !rejected[string(e.record.Key)] {
+			*e.result, rejected[string(e.record.Key)] = fmt.Errorf("%w: %w", relay.ErrRejected, e.invalid), true
+		}
+	}
+	q.entries = nil
 }
 
 // nextBatch returns as much of the head of the queue as fits in room, and its
 // size, or nil. The first record is taken even if it does not fit.
 func (q *partitionQueue) nextBatch(room int) (_ *sarama.RecordBatch, size int) {
-	for q.pending() && q.entries[0].invalid != nil {
-		q.rejectFirst(q.entries[0].invalid)
+	if q.pending() && q.entries[0].invalid != nil {
+		q.rejectPostponed()
 	}
 	if !q.pending() {
 		return nil, 0
@@ -81,7 +115,7 @@ func (q *partitionQueue) nextBatch(room int) (_ *sarama.RecordBatch, size int) {
 }
 
 // settle applies the broker's answer to the last batch.
-func (q *partitionQueue) settle(topic string, block *sarama.ProduceResponseBlock) {
+func (q *partitionQueue) settle(topic string, codec sarama.CompressionCodec, block *sarama.ProduceResponseBlock) {
 	switch answer := refusalIn(block); {
 	case answer == nil:
 		q.entries, q.limit = q.entries[q.sent:], max(q.limit, 2*q.sent)
@@ -92,7 +126,7 @@ func (q *partitionQueue) settle(topic string, block *sarama.ProduceResponseBlock
 	case errors.Is(answer, sarama.ErrInvalidRecord):
 		q.rejectFirst(fmt.Errorf("topic %q: %w", topic, answer))
 	default:
-		q.rejectFirst(fmt.Errorf("about %d bytes are too many for topic %q; raise its max.message.bytes: %w", q.entries[0].size, topic, answer))
+		q.markTooLarge(topic, codec, answer)
 	}
 }
 
@@ -152,7 +186,16 @@ func (q *partitionQueue) worthResending() bool {
 
 // failRemaining gives the queue's error to each entry that was not acknowledged.
 func (q *partitionQueue) failRemaining() {
+	err := unavailable(q.err)
 	for _, e := range q.entries {
-		*e.result = q.err
+		*e.result = err
 	}
+}
+
+// unavailable marks an error that would stop any event of a partition.
+func unavailable(err error) error {
+	if err == nil || isAny(err, relay.ErrTopicUnavailable, pace.ErrBusy) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", relay.ErrPartitionUnavailable, err)
 }

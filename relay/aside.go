@@ -3,204 +3,240 @@ package relay
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
-	"github.com/pgonce/pgonce/internal/wire"
+	"github.com/jackc/pgerrcode"
+
+	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
-// maxKeysAside bounds the keys that a sender remembers. Past it, all the topic's
-// events go through outbox_aside: slower, but still in order.
-const maxKeysAside = 10_000
+const (
+	// maxKeysAside bounds the keys that a sender remembers.
+	maxKeysAside = 500
+	// A call is slow once it has had no answer for slowAnswer.
+	slowAnswer = 3 * time.Second
+	// flushEvery is how long a stopped lane collects events for one write. It grows
+	// with the number of troubles, as the back-off does, up to maxRetryPause.
+	flushEvery = 100 * time.Millisecond
+	// operatorPoll is how soon the relay notices a retry or a discard, and
+	// operatorPollUngranted how soon if it may not read outbox_unparked.
+	operatorPoll          = 500 * time.Millisecond
+	operatorPollUngranted = 10 * time.Second
+)
 
-// pass is one walk over a topic's rows in outbox_aside.
-type pass struct {
-	// due is when to send the next page. It is zero while no pass is needed.
-	due time.Time
-	// next is where that page begins.
-	next int64
-	// failed says that an event of this pass is still unsent.
-	failed bool
+// keysAside tells which keys may have rows in outbox_aside. It only spares the
+// question for the others: the table has the answer.
+type keysAside struct {
+	keys map[string]bool
+	// tooMany says that any key may.
+	tooMany bool
 }
 
-func (s *sender) markAside(key string) {
-	if len(s.keysAside) < maxKeysAside {
-		s.keysAside[key] = true
-	} else if !s.keysAside[key] {
-		s.allAside = true
+func (k *keysAside) add(key string) {
+	if k.tooMany {
+		return
 	}
-}
-
-func (s *sender) planPass() {
-	if s.pass.due.IsZero() {
-		s.pass.due = time.Now().Add(s.passPause.NextBackOff())
+	if k.keys == nil {
+		k.keys = map[string]bool{}
 	}
-}
-
-// setAside stores events in outbox_aside: parked if there are reasons, one for each.
-func (s *sender) setAside(ctx context.Context, events []*event, reasons []string) error {
-	if len(events) == 0 {
-		return nil
+	if k.keys[key] = true; len(k.keys) > maxKeysAside {
+		*k = keysAside{tooMany: true}
 	}
-	keys := make([]string, len(events))
-	for i, e := range events {
-		keys[i] = e.Key
-		s.markAside(e.Key)
-	}
-	parked := len(reasons)
-	if parked == 0 {
-		reasons = make([]string, len(events))
-	}
-	if err := s.lease.SetAside(ctx, s.topic, positionsOf(events), keys, reasons); err != nil {
-		return fmt.Errorf("set events aside: %w", err)
-	}
-	s.window.settle(events)
-	s.reportParked(ctx, events[:parked], reasons)
-	if s.allAside {
-		s.planPass()
-	}
-	return nil
-}
-
-// retryAside starts a pass if an operator has retried or discarded a parked event,
-// and sends the pages that are due.
-func (s *sender) retryAside(ctx context.Context) error {
-	if s.pass.due.IsZero() && s.parked > 0 && time.Since(s.parkedCounted) >= operatorPoll {
-		expected := s.parked
-		if err := s.countParked(ctx); err != nil {
-			return err
-		}
-		if s.parked != expected {
-			s.pass.due = time.Now()
-		}
-	}
-	// Each turn of the loop in run may set one more batch aside. Sending two pages
-	// in a turn lets the pass catch up.
-	for range 2 {
-		if s.pass.due.IsZero() || time.Now().Before(s.pass.due) {
-			break
-		}
-		if err := s.sendPage(ctx); err != nil {
-			return fmt.Errorf("send the events set aside: %w", err)
-		}
-	}
-	return nil
-}
-
-func (s *sender) countParked(ctx context.Context) (err error) {
-	s.parkedCounted = time.Now()
-	s.parked, err = s.store.CountParked(ctx, s.topic)
-	return err
-}
-
-func (s *sender) sendPage(ctx context.Context) error {
-	if s.pass.next == 0 {
-		// An operator may retry an event that this pass has already gone by. Counting
-		// before the pass, not after, makes that show as a change, which starts another.
-		if err := s.countParked(ctx); err != nil {
-			return err
-		}
-	}
-	page, err := s.store.ReadAside(ctx, s.topic, s.pass.next, batchLimit)
-	if err != nil {
-		return err
-	}
-	s.pass.next = page.Next
-	events, gone, err := s.loadEvents(ctx, page.Free)
-	if err != nil {
-		return err
-	}
-	o, err := s.send(ctx, events)
-	if err != nil {
-		return err
-	}
-	if err := s.settleAside(ctx, o, gone); err != nil {
-		return err
-	}
-
-	if len(o.acknowledged) > 0 {
-		s.passPause.Reset()
-	}
-	s.pass.failed = s.pass.failed || len(o.unsent) > 0
-	switch {
-	case o.unavailable:
-		s.allAside, s.failing, s.pass = true, true, pass{}
-		s.planPass()
-	case page.Last && !o.setAsideMeanwhile:
-		return s.endPass(ctx)
-	case o.err != nil && len(o.acknowledged) == 0:
-		s.pass.due = time.Now().Add(s.passPause.NextBackOff())
-	}
-	return nil
-}
-
-// settleAside stores the outcome of sending events that are set aside.
-func (s *sender) settleAside(ctx context.Context, o outcome, gone []int64) error {
-	done := append(gone, positionsOf(o.acknowledged)...)
-	if len(done)+len(o.rejected) == 0 {
-		return nil
-	}
-	if err := s.lease.SettleAside(ctx, done, positionsOf(o.rejected), o.reasons); err != nil {
-		return fmt.Errorf("record what was sent: %w", err)
-	}
-	s.reportParked(ctx, o.rejected, o.reasons)
-	return nil
-}
-
-func (s *sender) endPass(ctx context.Context) error {
-	s.failing, s.pass = s.pass.failed, pass{}
-	if s.failing {
-		s.planPass()
-	} else {
-		s.passPause.Reset()
-		if s.trouble.Clear() { // An operator has discarded what was failing.
-			s.publishingStall.Clear()
-		}
-	}
-	return s.loadKeysAside(ctx)
-}
-
-// loadEvents returns the events at positions, in that order, and the positions
-// whose events somebody has deleted.
-func (s *sender) loadEvents(ctx context.Context, positions []int64) (events []*event, gone []int64, err error) {
-	if len(positions) == 0 {
-		return nil, nil, nil
-	}
-	found := make(map[int64]*event, len(positions))
-	err = s.store.EventsAt(ctx, positions, func(e *wire.Event) { found[e.Position] = &event{Event: *e} })
-	if err != nil {
-		return nil, nil, err
-	}
-	for _, position := range positions {
-		if e := found[position]; e != nil {
-			events = append(events, e)
-		} else {
-			gone = append(gone, position)
-		}
-	}
-	if len(gone) > 0 {
-		s.log.Error("unpublished events were deleted from the outbox", "topic", s.topic, "count", len(gone), "first_position", gone[0])
-	}
-	return events, gone, nil
 }
 
 func (s *sender) loadKeysAside(ctx context.Context) error {
-	s.keysAside, s.allAside = map[string]bool{}, false
-	keys, err := s.store.AsideKeys(ctx, s.topic, maxKeysAside+1)
-	for _, key := range keys {
-		s.markAside(key)
-	}
-	return err
+	return s.useDatabase(ctx, func() error {
+		keys, err := s.store.AsideKeys(ctx, s.topic, maxKeysAside+1)
+		if err != nil {
+			return fmt.Errorf("list the keys set aside: %w", err)
+		}
+		s.keysAside = keysAside{}
+		for _, key := range keys {
+			s.keysAside.add(key)
+		}
+		s.hasAside.Store(len(keys) > 0)
+		return nil
+	})
 }
 
-func (s *sender) reportParked(ctx context.Context, events []*event, reasons []string) {
+// setAside moves events from the window to outbox_aside. Those with a reason are parked.
+func (s *sender) setAside(ctx context.Context, events []*event) error {
+	for batch := range slices.Chunk(events, batchLimit.Events) {
+		keys := make([]string, len(batch))
+		for i, e := range batch {
+			keys[i] = e.Key
+			s.keysAside.add(e.Key)
+		}
+		s.hasAside.Store(true)
+		err := s.useDatabase(ctx, func() error {
+			return s.lease.SetAside(ctx, s.topic, positionsOf(batch), keys, reasonsOf(batch))
+		})
+		if err != nil {
+			return fmt.Errorf("set events aside: %w", err)
+		}
+		s.window.settle(batch)
+		for _, e := range batch {
+			e.read = nil
+		}
+	}
+	return nil
+}
+
+// setAsideBehindTheirKeys takes from the parts the events whose keys have rows in
+// outbox_aside, and puts them behind those.
+func (s *sender) setAsideBehindTheirKeys(ctx context.Context, parts []*part) error {
+	if !s.hasAside.Load() {
+		return nil
+	}
+	unsure := map[string]bool{}
+	for _, p := range parts {
+		for _, e := range p.events {
+			if s.keysAside.tooMany || s.keysAside.keys[e.Key] {
+				unsure[e.Key] = true
+			}
+		}
+	}
+	if len(unsure) == 0 {
+		return nil
+	}
+	var firstIsParked map[string]bool
+	err := s.useDatabase(ctx, func() (err error) {
+		firstIsParked, err = s.store.FirstAside(ctx, s.topic, slices.Collect(maps.Keys(unsure)))
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("look for keys that are set aside: %w", err)
+	}
+	// setAside adds those again that do have rows.
+	maps.DeleteFunc(s.keysAside.keys, func(key string, _ bool) bool { return unsure[key] })
+
+	var behind, pending []*event
+	for _, p := range parts {
+		p.events = slices.DeleteFunc(p.events, func(e *event) bool {
+			held, aside := firstIsParked[e.Key]
+			if aside {
+				behind = append(behind, e)
+			}
+			if aside && !held {
+				pending = append(pending, e)
+			}
+			return aside
+		})
+	}
+	s.planPasses(pending)
+	return s.setAside(ctx, behind)
+}
+
+// flushStoppedLanes sets aside the events that would otherwise fill the window,
+// and so keep the relay from reading any others: those of lanes that are down,
+// and those that wait for a slow call. That call's answer still counts when it comes.
+func (s *sender) flushStoppedLanes(ctx context.Context) error {
+	now := time.Now()
+	var events []*event
+	for _, c := range s.calls {
+		if c.setAside || !s.due(c.began.Add(slowAnswer), now) {
+			continue
+		}
+		if c.setAside = s.window.halfFull(); !c.setAside {
+			s.wakeBy(now.Add(flushEvery))
+			continue
+		}
+		for _, p := range c.parts {
+			read, _ := byOrigin(p.events)
+			events = append(events, read...)
+		}
+	}
+	for _, l := range s.lanes {
+		if len(l.queue) == 0 {
+			continue
+		}
+		awaited := l.call
+		if awaited == nil {
+			awaited = s.calls[s.routeOf(l)]
+		}
+		// A call's events must be set aside before those that follow them. A lane
+		// that is down has none in its call that are not.
+		if !l.down && (awaited == nil || !awaited.setAside) {
+			continue
+		}
+		pause := min(max(time.Duration(s.troubles.count())*pausePerTrouble, flushEvery), maxRetryPause)
+		if s.window.halfFull() || s.due(s.flushed.Add(pause), now) {
+			events, l.queue = append(events, l.queue...), nil
+		}
+	}
+	if len(events) == 0 {
+		return nil
+	}
+	s.flushed = now
+	s.planPasses(events)
+	s.wakeBy(now)
+	return s.setAside(ctx, events)
+}
+
+// settleAside removes from outbox_aside the events that are done, and parks the rejected ones.
+func (s *sender) settleAside(ctx context.Context, done []int64, rejected []*event) error {
+	if len(done)+len(rejected) == 0 {
+		return nil
+	}
+	err := s.useDatabase(ctx, func() error {
+		return s.lease.SettleAside(ctx, done, positionsOf(rejected), reasonsOf(rejected))
+	})
+	if err != nil {
+		return fmt.Errorf("record what was sent: %w", err)
+	}
+	return nil
+}
+
+// watchOperators tells the senders when an operator has retried or discarded parked events.
+func (t *term) watchOperators(ctx context.Context) error {
+	for wait := operatorPoll; pace.Sleep(ctx, wait); {
+		waiting := map[string]*sender{}
+		t.sendersMu.Lock()
+		for topic, s := range t.senders {
+			if s.hasAside.Load() {
+				waiting[topic] = s
+			}
+		}
+		t.sendersMu.Unlock()
+		if len(waiting) == 0 {
+			continue
+		}
+
+		topics, err := t.lease.TakeUnparked(ctx)
+		switch {
+		case err == nil:
+			wait = operatorPoll
+		case session.Code(err) != pgerrcode.InsufficientPrivilege:
+			return fmt.Errorf("look for retries and discards: %w", err)
+		default:
+			if wait == operatorPoll {
+				t.log.Warn("retries and discards are noticed late: grant this role SELECT and DELETE on outbox_unparked", "error", err)
+			}
+			wait, topics = operatorPollUngranted, slices.Collect(maps.Keys(waiting))
+		}
+		// Not from waiting: a topic's first event may have been parked and retried since.
+		t.sendersMu.Lock()
+		for _, topic := range topics {
+			if s := t.senders[topic]; s != nil {
+				signal(s.unparked)
+			}
+		}
+		t.sendersMu.Unlock()
+	}
+	return nil
+}
+
+func (s *sender) reportParked(ctx context.Context, events []*event) {
 	if len(events) == 0 {
 		return
 	}
-	s.parked += len(events)
 	s.meters.countParked(ctx, s.topic, len(events))
 	first := events[0]
 	s.log.Error("parked; later events of the key are held: see `relay parked list`",
-		"count", len(events), "topic", s.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", reasons[0])
+		"count", len(events), "topic", s.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", first.reason)
 }
 
 func positionsOf(events []*event) []int64 {
@@ -209,4 +245,12 @@ func positionsOf(events []*event) []int64 {
 		positions[i] = e.Position
 	}
 	return positions
+}
+
+func reasonsOf(events []*event) []string {
+	reasons := make([]string, len(events))
+	for i, e := range events {
+		reasons[i] = e.reason
+	}
+	return reasons
 }

@@ -19,9 +19,7 @@ const (
 	// on a narrow link, one large event would otherwise be cut off for ever.
 	publishTimeout        = 30 * time.Second
 	longestPublishTimeout = 2 * time.Minute
-	// An attempt is slow once it has had no answer for slowAnswer.
-	slowAnswer     = 3 * time.Second
-	maxReasonBytes = 2000
+	maxReasonBytes        = 2000
 )
 
 // errNotTried marks an event that did not fail itself: it only has to wait.
@@ -35,100 +33,78 @@ type outcome struct {
 	// err is a failure that is worth a retry.
 	err         error
 	unavailable bool
-	// setAsideMeanwhile says that the events, and others after them, were set aside
-	// while the attempt lasted.
-	setAsideMeanwhile bool
 }
 
-// send makes one attempt to publish events. Its error is the database's.
-func (s *sender) send(ctx context.Context, events []*event) (outcome, error) {
-	if len(events) == 0 {
-		return outcome{}, nil
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	var o outcome
-	answered := make(chan struct{})
-	go func() {
-		defer close(answered)
-		began := time.Now()
-		messages, errs := s.attempt(ctx, events)
-		o = sortResults(events, errs)
-		s.meters.recordAttempt(ctx, s.topic, began, events, messages, errs)
-	}()
-	setAsideMeanwhile, err := s.awaitAnswer(ctx, events, answered)
-	if err != nil {
-		cancel()
-		<-answered
-		return outcome{}, err
-	}
-	o.setAsideMeanwhile = setAsideMeanwhile
-	if ctx.Err() == nil {
-		s.reportHealth(o)
-	}
-	return o, nil
-}
-
-// awaitAnswer waits for an attempt to end. While it lasts the topic's events pile
-// up, and once they fill the window no other topic's are read. So it then sets
-// aside the events being sent, and all that follow them. The answer still counts
-// when it comes.
-func (s *sender) awaitAnswer(ctx context.Context, sending []*event, answered <-chan struct{}) (setAsideMeanwhile bool, err error) {
-	for slow := false; !slow; slow = s.window.full() {
-		select {
-		case <-answered:
-			return false, nil
-		case <-time.After(slowAnswer):
+// send makes a call, and gives each of its parts its outcome. It runs beside the
+// sender's goroutine.
+func (s *sender) send(ctx context.Context, c *call) {
+	events := c.parts[0].events
+	if len(c.parts) > 1 {
+		events = nil
+		for _, p := range c.parts {
+			events = append(events, p.events...)
 		}
 	}
-	s.allAside = true
-	if sending[0].read != nil { // Otherwise they are set aside already.
-		err = s.setAside(ctx, sending, nil)
-	}
-	for err == nil {
-		select {
-		case <-answered:
-			return true, nil
-		case <-s.queued:
-			err = s.setAside(ctx, s.take(), nil)
+	messages, errs := messagesOf(events)
+	if errs == nil {
+		errs = s.attempt(ctx, c, messages)
+	} else {
+		readable := slices.DeleteFunc(slices.Clone(messages), func(m *message.Message) bool { return m == nil })
+		results := s.attempt(ctx, c, readable)
+		for i, m := range messages {
+			if m != nil {
+				errs[i], results = results[0], results[1:]
+			}
 		}
 	}
-	return true, err
+	s.meters.recordAttempt(ctx, s.topic, c.began, events, messages, errs)
+	for _, p := range c.parts {
+		p.outcome, errs = sortResults(p.events, errs), errs[len(p.events):]
+	}
 }
 
-// attempt returns an error for each event, and the messages of those it tried.
-func (s *sender) attempt(ctx context.Context, events []*event) ([]*message.Message, []error) {
-	messages := make([]*message.Message, 0, len(events))
-	var unreadable []error
-	for _, e := range events {
+// messagesOf returns a message for each event. An event that is unreadable, or
+// follows such a one in its key, gets an error instead. errs is nil if none does.
+func messagesOf(events []*event) (messages []*message.Message, errs []error) {
+	messages = make([]*message.Message, len(events))
+	stopped := map[string]bool{}
+	for i, e := range events {
+		if stopped[e.Key] {
+			errs[i] = errNotTried
+			continue
+		}
 		m, err := e.Message()
-		if err != nil {
-			unreadable = []error{fmt.Errorf("%w: %w", ErrRejected, err)}
-			break
+		if err == nil {
+			messages[i] = m
+			continue
 		}
-		messages = append(messages, m)
-	}
-
-	var errs []error
-	if len(messages) > 0 {
-		began, limit := time.Now(), max(s.timeLimit, publishTimeout)
-		ctx, cancel := context.WithTimeout(ctx, limit)
-		defer cancel()
-		if errs = s.publish(ctx, s.topic, messages); len(errs) != len(messages) {
-			err := fmt.Errorf("PublishBatch returned %d results for %d messages: it must return one for each", len(errs), len(messages))
-			errs = slices.Repeat([]error{err}, len(messages))
+		if errs == nil {
+			errs = make([]error, len(events))
 		}
-		if ctx.Err() != nil && !slices.Contains(errs, nil) {
-			s.timeLimit = min(2*limit, longestPublishTimeout)
-		} else if time.Since(began) < publishTimeout {
-			s.timeLimit = 0
-		}
-	}
-	errs = append(errs, unreadable...)
-	for len(errs) < len(events) {
-		errs = append(errs, errNotTried)
+		errs[i], stopped[e.Key] = fmt.Errorf("%w: %w", ErrRejected, err), true
 	}
 	return messages, errs
+}
+
+// attempt returns an error for each message, and sets the time limit for the next attempt.
+func (s *sender) attempt(ctx context.Context, c *call, messages []*message.Message) []error {
+	if len(messages) == 0 {
+		return nil
+	}
+	began, limit := time.Now(), max(c.timeLimit, publishTimeout)
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	errs := s.publish(ctx, s.topic, messages)
+	if len(errs) != len(messages) {
+		err := fmt.Errorf("PublishBatch returned %d results for %d messages: it must return one for each", len(errs), len(messages))
+		errs = slices.Repeat([]error{err}, len(messages))
+	}
+	if ctx.Err() != nil && !slices.Contains(errs, nil) {
+		c.timeLimit = min(2*limit, longestPublishTimeout)
+	} else if time.Since(began) < publishTimeout {
+		c.timeLimit = 0
+	}
+	return errs
 }
 
 // sortResults counts a key's events after its first failure as unsent, whatever the
@@ -146,7 +122,8 @@ func sortResults(events []*event, errs []error) outcome {
 			o.acknowledged = append(o.acknowledged, e)
 			continue
 		case errors.Is(err, ErrRejected):
-			o.rejected, o.reasons = append(o.rejected, e), append(o.reasons, safe.Text(err.Error(), maxReasonBytes))
+			o.rejected = append(o.rejected, e)
+			o.reasons = append(o.reasons, safe.Text(err.Error(), maxReasonBytes))
 		case errors.Is(err, errNotTried):
 			o.unsent = append(o.unsent, e)
 		default:
@@ -158,25 +135,4 @@ func sortResults(events []*event, errs []error) outcome {
 		stopped[e.Key] = true
 	}
 	return o
-}
-
-// reportHealth logs failures sparingly, and shows an outage in readiness.
-func (s *sender) reportHealth(o outcome) {
-	if o.err == nil {
-		if s.trouble.Clear() {
-			s.log.Info("publishing again", "topic", s.topic)
-		}
-	} else if s.trouble.Fail(o.err) {
-		s.log.Warn("cannot publish; events wait and are retried", "topic", s.topic, "error", o.err)
-	}
-	if at := (target{topic: s.topic, partition: wholeTopic}); o.err == nil {
-		s.troubles.clear(at)
-	} else {
-		s.troubles.set(at, trouble{err: o.err, since: time.Now()})
-	}
-	if o.err == nil || o.unavailable || len(o.acknowledged) > 0 {
-		s.publishingStall.Clear()
-	} else {
-		s.publishingStall.Fail(fmt.Errorf("publish to topic %q: %w", s.topic, o.err))
-	}
 }

@@ -21,12 +21,13 @@ func TestEventThatTakesLongerThanAnAttemptGetsMoreTime(t *testing.T) {
 			pace.Sleep(ctx, needs)
 			return []error{ctx.Err()}
 		}}}}
+		c := &call{}
 		for _, step := range []struct{ needs, gets time.Duration }{
 			{100, 30}, {100, 60}, {100, 100}, {100, 100}, {1000, 120}, {1000, 120}, {1, 1}, {1000, 30},
 		} {
 			needs = step.needs * time.Second
 			began := time.Now()
-			s.attempt(t.Context(), []*event{{}})
+			s.attempt(t.Context(), c, []*message.Message{{}})
 			require.Equal(t, step.gets*time.Second, time.Since(began))
 		}
 	})

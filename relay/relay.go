@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -58,6 +59,7 @@ type Config struct {
 type Relay struct {
 	store     *outboxstore.Store
 	publish   publishFunc
+	cluster   ClusterPublisher // nil unless the publisher is one
 	holder    string
 	leaseTime time.Duration
 	retention outboxstore.Retention
@@ -71,6 +73,7 @@ type Relay struct {
 
 	running, active, started   atomic.Bool
 	dbTrouble, publishingStall pace.Trouble
+	troubles                   troubles
 }
 
 // New checks cfg. It does not touch the database or the broker.
@@ -99,9 +102,11 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 	host, _ := os.Hostname()
 	// The suffix keeps two relays of one name apart.
 	holder := safe.Text(cmp.Or(cfg.Name, host, "relay"), 200) + "/" + rand.Text()[:8]
+	cluster, _ := publisher.(ClusterPublisher)
 	return &Relay{
 		store:     outboxstore.New(pool, name),
 		publish:   publishThrough(publisher),
+		cluster:   cluster,
 		holder:    holder,
 		leaseTime: lease,
 		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, defaultRetention), Archive: cfg.Archive, Batch: cleanBatch},
@@ -125,6 +130,11 @@ func (r *Relay) Run(ctx context.Context) error {
 	handover, cancel := pace.Linger(ctx, drainTime+handoverTime)
 	defer cancel()
 	defer r.release(handover)
+	ctx, stop := context.WithCancel(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() { r.watchActiveRelay(ctx) })
+	defer watching.Wait()
+	defer stop()
 
 	pause := pace.Backoff(50*time.Millisecond, 2*time.Second)
 	for checked := false; ; {
@@ -178,6 +188,7 @@ func (r *Relay) serveTerm(ctx, handover context.Context) error {
 		return nil
 	}
 	defer r.publishingStall.Clear()
+	defer r.troubles.reset()
 	defer r.setActive(ctx, false)
 	return t.run(ctx, handover)
 }
@@ -198,9 +209,10 @@ func (r *Relay) setActive(ctx context.Context, active bool) {
 func (r *Relay) Active() bool { return r.active.Load() }
 
 // Ready returns nil while the relay publishes or stands by, and otherwise what
-// stops it. A parked event or an unavailable topic does not make it unready.
+// stops it. A parked event or an unavailable topic does not make it unready,
+// but an unavailable partition does.
 func (r *Relay) Ready() error {
-	if err := cmp.Or(r.dbTrouble.Err(), r.publishingStall.Err()); err != nil {
+	if err := cmp.Or(r.dbTrouble.Err(), r.troubles.unready(), r.publishingStall.Err()); err != nil {
 		return fmt.Errorf("relay: %w", err)
 	}
 	if !r.started.Load() {

@@ -3,50 +3,45 @@ package relay
 import (
 	"context"
 	"fmt"
-	"slices"
+	"sync/atomic"
 	"time"
-
-	"github.com/cenkalti/backoff/v5"
 
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
 const (
-	// retryInMemory is how long events are retried in memory before they are set
-	// aside. That is long enough for a broker to hand a partition to another.
-	retryInMemory = 3 * time.Second
-	// maxRetryPause caps the back-off between attempts.
-	maxRetryPause = 2 * time.Second
-	// operatorPoll is how soon a sender notices a retry or a discard.
-	operatorPoll = 500 * time.Millisecond
 	// A sender with nothing to do ends after senderIdle.
 	senderIdle = time.Minute
+	// senderStatements is how many statements all senders run at a time. With more,
+	// a thousand topics would queue for the pool ahead of the reader and the lease.
+	senderStatements = 2
 )
 
-// sender sends the events of one topic. But for queue, its fields belong to its
-// own goroutine.
+// sender sends the events of one topic. It never waits for the broker: each call
+// has a goroutine, and comes back on answers. But for queue, the channels and
+// hasAside, its fields belong to its own goroutine.
 type sender struct {
 	*term
-	topic   string
-	queue   []*event // guarded by sendersMu
-	queued  chan struct{}
-	trouble pace.Trouble
-	// timeLimit replaces publishTimeout while that is too short for the broker.
-	timeLimit time.Duration
+	topic    string
+	queue    []*event // guarded by sendersMu
+	queued   chan struct{}
+	unparked chan struct{}
+	answers  chan *call
+	// logged keeps the warnings about the topic few.
+	logged pace.Trouble
 
-	// keysAside holds the keys that have events set aside. Their new events are set
-	// aside too, to stay in order. With allAside, those of every key are.
-	keysAside map[string]bool
-	allAside  bool
-	// failing says that events were set aside for failing, and still fail.
-	failing bool
-	// parked is how many parked events this sender expects. If the table has
-	// another number, an operator has retried or discarded some.
-	parked        int
-	parkedCounted time.Time
+	routing routing
+	lanes   []*lane
+	// calls are in flight.
+	calls map[route]*call
+	// wake is the earliest time at which the current turn has left something to do.
+	wake time.Time
 
-	pass      pass
-	passPause *backoff.ExponentialBackOff
+	keysAside keysAside
+	// hasAside says that the topic may have rows in outbox_aside.
+	hasAside atomic.Bool
+	// flushed is when the queues of stopped lanes were last set aside.
+	flushed time.Time
 }
 
 // dispatch queues events, in order, on their topics' senders.
@@ -75,12 +70,13 @@ func (t *term) resumeSenders(topics []string) {
 
 func (t *term) startSender(topic string, resumed bool) *sender {
 	s := &sender{
-		term: t, topic: topic, queued: make(chan struct{}, 1), keysAside: map[string]bool{},
-		passPause: pace.Backoff(100*time.Millisecond, maxRetryPause),
+		term: t, topic: topic, calls: map[route]*call{},
+		queued: make(chan struct{}, 1), unparked: make(chan struct{}, 1), answers: make(chan *call),
 	}
+	s.hasAside.Store(resumed)
 	t.senders[topic] = s
 	t.start(func(ctx context.Context) error {
-		if err := s.run(ctx, resumed); err != nil {
+		if err := s.run(ctx); err != nil {
 			return fmt.Errorf("topic %q: %w", topic, err)
 		}
 		return nil
@@ -88,66 +84,92 @@ func (t *term) startSender(topic string, resumed bool) *sender {
 	return s
 }
 
-func (s *sender) run(ctx context.Context, resumed bool) error {
-	if resumed {
+func (s *sender) run(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer s.finish(cancel)
+	if s.hasAside.Load() {
 		if err := s.loadKeysAside(ctx); err != nil {
 			return err
 		}
-		s.pass.due = time.Now()
 	}
+	s.routing.latest = s.askPartitions(ctx, firstPartitionsTimeout)
+	s.makeLanes()
+
 	timer := time.NewTimer(senderIdle)
 	defer timer.Stop()
-	for ctx.Err() == nil {
-		events := s.take()
-		if err := s.forward(ctx, events); err != nil {
+	for {
+		s.wake = time.Now().Add(senderIdle)
+		if err := s.turn(ctx); err != nil {
 			return err
 		}
-		if err := s.retryAside(ctx); err != nil {
-			return err
-		}
-		if len(events) > 0 {
-			continue
-		}
-
-		idle := !s.allAside && len(s.keysAside) == 0 && s.pass.due.IsZero()
-		switch {
-		case idle:
-			timer.Reset(senderIdle)
-		case s.pass.due.IsZero():
-			timer.Reset(operatorPoll)
-		default:
-			timer.Reset(time.Until(s.pass.due))
-		}
+		timer.Reset(time.Until(s.wake))
 		select {
 		case <-ctx.Done():
+			return nil
 		case <-s.queued:
+		case <-s.unparked:
+			for _, l := range s.lanes {
+				l.restartPass()
+			}
+		case answer := <-s.routing.answer:
+			s.routing.accept(answer)
+		case c := <-s.answers:
+			if err := s.settleCall(ctx, c); err != nil {
+				return err
+			}
 		case <-timer.C:
-			if idle && s.retire() {
+			if s.retire() {
 				return nil
 			}
 		}
 	}
-	return nil
 }
 
-// take removes one batch from the queue.
-func (s *sender) take() []*event {
+// turn starts all that can be done now.
+func (s *sender) turn(ctx context.Context) error {
 	s.sendersMu.Lock()
-	defer s.sendersMu.Unlock()
-	n := 0
-	for bytes := 0; n < len(s.queue) && n < batchLimit.Events && bytes < batchLimit.Bytes; n++ {
-		bytes += s.queue[n].Size()
+	arrived := s.queue
+	s.queue = nil
+	s.sendersMu.Unlock()
+	s.enqueue(arrived)
+
+	if s.routing.outdatesLanes(len(s.lanes)) && len(s.calls) == 0 {
+		s.makeLanes()
 	}
-	events := slices.Clone(s.queue[:n])
-	if s.queue = slices.Delete(s.queue, 0, n); len(s.queue) > 0 {
-		signal(s.queued)
+	// Keys are about to change lanes, so the calls in flight must end first.
+	if !s.routing.outdatesLanes(len(s.lanes)) {
+		if err := s.startCalls(ctx); err != nil {
+			return err
+		}
 	}
-	return events
+	return s.flushStoppedLanes(ctx)
 }
 
-// retire removes the sender, unless an event has arrived since its queue was last
-// seen empty. After that, dispatch starts a new one.
+// due reports whether a time has come. If not, the sender wakes up then.
+func (s *sender) due(at, now time.Time) bool {
+	if !at.After(now) {
+		return true
+	}
+	s.wakeBy(at)
+	return false
+}
+
+func (s *sender) wakeBy(at time.Time) {
+	if at.Before(s.wake) {
+		s.wake = at
+	}
+}
+
+// retire removes the sender if it has nothing to do. After that, dispatch starts a new one.
 func (s *sender) retire() bool {
+	if len(s.calls) > 0 || s.hasAside.Load() {
+		return false
+	}
+	for _, l := range s.lanes {
+		if len(l.queue) > 0 {
+			return false
+		}
+	}
 	s.sendersMu.Lock()
 	defer s.sendersMu.Unlock()
 	if len(s.queue) > 0 {
@@ -157,64 +179,28 @@ func (s *sender) retire() bool {
 	return true
 }
 
-// forward returns once each event is acknowledged or set aside.
-func (s *sender) forward(ctx context.Context, events []*event) error {
-	pause := pace.Backoff(20*time.Millisecond, maxRetryPause/2)
-	for began := time.Now(); len(events) > 0; {
-		free, behind := s.split(events)
-		if err := s.setAside(ctx, behind, nil); err != nil {
-			return err
-		}
-		o, err := s.send(ctx, free)
-		if err != nil {
-			return err
-		}
-		if o.setAsideMeanwhile {
-			return s.settleAside(ctx, o, nil)
-		}
-		s.window.settle(o.acknowledged)
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if err := s.setAside(ctx, o.rejected, o.reasons); err != nil {
-			return err
-		}
-
-		events = o.unsent
-		switch {
-		case o.err == nil:
-		case o.unavailable || s.failing || time.Since(began) >= retryInMemory:
-			s.stopRetryingInMemory(o)
-		case !pace.Sleep(ctx, pause.NextBackOff()):
-			return ctx.Err()
+// finish cuts the sender's goroutines short and waits for them. What the broker
+// has acknowledged by then still counts for the last checkpoint.
+func (s *sender) finish(cancel context.CancelFunc) {
+	cancel()
+	for range len(s.calls) {
+		for _, p := range (<-s.answers).parts {
+			read, _ := byOrigin(p.acknowledged)
+			s.window.settle(read)
 		}
 	}
-	return nil
+	if s.routing.answer != nil {
+		<-s.routing.answer
+	}
 }
 
-// split tells the events that may be sent from those whose key has events set aside.
-func (s *sender) split(events []*event) (free, behind []*event) {
-	if !s.allAside && len(s.keysAside) == 0 {
-		return events, nil
+// useDatabase runs statements when it is this sender's turn.
+func (s *sender) useDatabase(ctx context.Context, statements func() error) error {
+	select {
+	case s.statements <- struct{}{}:
+		defer func() { <-s.statements }()
+		return statements()
+	case <-ctx.Done():
+		return ctx.Err()
 	}
-	for _, e := range events {
-		if s.allAside || s.keysAside[e.Key] {
-			behind = append(behind, e)
-		} else {
-			free = append(free, e)
-		}
-	}
-	return free, behind
-}
-
-// stopRetryingInMemory marks the keys of the unsent events, so that forward sets
-// them aside, where they are retried with back-off. If the broker took none of the
-// batch, the topic is probably down, so its later events go there too.
-func (s *sender) stopRetryingInMemory(o outcome) {
-	s.failing = true
-	s.allAside = s.allAside || o.unavailable || len(o.acknowledged) == 0
-	for _, e := range o.unsent {
-		s.markAside(e.Key)
-	}
-	s.planPass()
 }

@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -16,11 +17,20 @@ import (
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
+const (
+	// The first maxTopicLabels topics have series of their own. The rest share those of otherTopics.
+	maxTopicLabels = 100
+	otherTopics    = "(other)"
+)
+
 type meters struct {
 	tracer                     trace.Tracer
 	published, retries, parked metric.Int64Counter
 	delay                      metric.Float64Histogram
 	active                     metric.Int64Gauge
+
+	mu     sync.Mutex
+	labels map[string]metric.MeasurementOption // by topic
 }
 
 func newMeters(meterProvider metric.MeterProvider, tracerProvider trace.TracerProvider) (*meters, error) {
@@ -41,6 +51,7 @@ func newMeters(meterProvider metric.MeterProvider, tracerProvider trace.TracerPr
 		parked:    counter("pgonce.relay.parked", "Events parked because the broker rejected them."),
 		delay:     delay,
 		active:    active,
+		labels:    map[string]metric.MeasurementOption{},
 	}
 	return m, errors.Join(append(errs, delayErr, activeErr)...)
 }
@@ -53,13 +64,25 @@ func (m *meters) setActive(ctx context.Context, active bool) {
 	m.active.Record(ctx, value)
 }
 
-func (m *meters) countParked(ctx context.Context, topic string, events int) {
-	m.parked.Add(ctx, int64(events), metric.WithAttributes(telemetry.Topic.String(topic)))
+func (m *meters) label(topic string) metric.MeasurementOption {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.labels[topic] == nil && len(m.labels) >= maxTopicLabels {
+		topic = otherTopics
+	}
+	if m.labels[topic] == nil {
+		m.labels[topic] = metric.WithAttributeSet(attribute.NewSet(telemetry.Topic.String(topic)))
+	}
+	return m.labels[topic]
 }
 
-// recordAttempt takes the messages that were tried, with their events and errors.
+func (m *meters) countParked(ctx context.Context, topic string, events int) {
+	m.parked.Add(ctx, int64(events), m.label(topic))
+}
+
+// recordAttempt takes events with their errors and messages, which are nil if they were not tried.
 func (m *meters) recordAttempt(ctx context.Context, topic string, began time.Time, events []*event, messages []*message.Message, errs []error) {
-	byTopic := metric.WithAttributeSet(attribute.NewSet(telemetry.Topic.String(topic)))
+	byTopic := m.label(topic)
 	options := []metric.RecordOption{byTopic}
 	now, timed := time.Now(), m.delay.Enabled(ctx)
 	var published, retries int64
@@ -70,7 +93,7 @@ func (m *meters) recordAttempt(ctx context.Context, topic string, began time.Tim
 			if timed {
 				m.delay.Record(ctx, max(0, now.Sub(events[i].Time).Seconds()), options...)
 			}
-		case errors.Is(err, errNotTried):
+		case msg == nil || errors.Is(err, errNotTried):
 			continue
 		case !errors.Is(err, ErrRejected):
 			retries++

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -27,10 +28,15 @@ type term struct {
 	reader       reader
 	window       *window
 	checkpointer checkpointer
-	troubles     troubles
 
 	sendersMu sync.Mutex
 	senders   map[string]*sender // by topic
+	// statements has a value for each sender that is using the database.
+	statements chan struct{}
+	// loadedBytes is the size of the events in flight that came from outbox_aside.
+	loadedBytes atomic.Int64
+	// manyLogged keeps the warnings few when many topics fail.
+	manyLogged pace.Trouble
 	// start runs a worker until the term ends. Its error ends the term.
 	start func(worker func(context.Context) error)
 }
@@ -46,6 +52,7 @@ func (r *Relay) acquire(ctx context.Context) (*term, error) {
 		return nil, err
 	}
 	t := &term{Relay: r, lease: a.Lease, window: newWindow(a.Cursor), senders: map[string]*sender{}}
+	t.statements = make(chan struct{}, senderStatements)
 	t.reader, t.checkpointer = reader{term: t, cursor: a.Cursor}, checkpointer{term: t}
 	return t, nil
 }
@@ -105,5 +112,7 @@ func (t *term) readLog(ctx context.Context) error {
 	t.start(t.releaseScheduled)
 	t.start(t.cleanUp)
 	t.start(t.keepReport)
+	t.start(t.watchBrokers)
+	t.start(t.watchOperators)
 	return t.reader.run(ctx)
 }

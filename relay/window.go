@@ -31,10 +31,12 @@ type read struct {
 	unsettled int
 }
 
-// event is an event in flight. read is nil if it comes from outbox_aside.
+// event is an event in flight. read is nil if it is in outbox_aside.
 type event struct {
 	wire.Event
 	read *read
+	// reason is why the broker has rejected it, if it has.
+	reason string
 }
 
 // window bounds what is in flight, and turns events that settle in any order
@@ -102,10 +104,10 @@ func (w *window) waitForRoom(ctx context.Context) {
 	w.waitUntil(ctx, w.hasRoom)
 }
 
-func (w *window) full() bool {
+func (w *window) halfFull() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return !w.hasRoom()
+	return w.events >= windowEvents/2 || w.bytes >= windowBytes/2
 }
 
 // hasRoom needs mu to be held.

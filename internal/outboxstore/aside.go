@@ -47,13 +47,43 @@ func (s *Store) AsideKeys(ctx context.Context, topic string, limit int) (keys []
 	return keys, err
 }
 
-const countParkedSQL = `
-	SELECT count(*) FROM {schema}.outbox_aside WHERE topic = $1 AND parked_at IS NOT NULL`
+// Comparing rows, not columns, leaves the planner one index. The row that it
+// finds is another key's if this one has none.
+const firstAsideSQL = `
+	SELECT k.key, a.parked_at IS NOT NULL FROM unnest($2::text[]) AS k(key), LATERAL (
+		SELECT topic, key, parked_at FROM {schema}.outbox_aside AS a
+		WHERE (a.topic, a.key) >= ($1::text, k.key) ORDER BY a.topic, a.key, a.seq LIMIT 1
+	) AS a
+	WHERE a.topic = $1::text AND a.key = k.key`
 
-// CountParked counts a topic's parked events.
-func (s *Store) CountParked(ctx context.Context, topic string) (parked int, err error) {
-	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(s.schema.SQL(countParkedSQL), topic), &parked) })
-	return parked, err
+// FirstAside returns those of a topic's keys that have events set aside, each with
+// whether its first is parked. A failover cannot bring back those of another key.
+func (s *Store) FirstAside(ctx context.Context, topic string, keys []string) (map[string]bool, error) {
+	found := map[string]bool{}
+	var key string
+	var parked bool
+	return found, s.readDurable(ctx, func(b *pgx.Batch) {
+		scanEach(b.Queue(s.schema.SQL(firstAsideSQL), topic, keys), []any{&key, &parked}, func() { found[key] = parked })
+	})
+}
+
+// The term is checked but not locked, so that finding nothing writes nothing. A term
+// that begins during this statement needs none of the rows that it sees: each term
+// starts with a pass over all that is set aside.
+const takeUnparkedSQL = `
+	WITH taken AS (
+		DELETE FROM {schema}.outbox_unparked
+		WHERE EXISTS (SELECT FROM {schema}.outbox_cursor WHERE holder = $1 AND term = $2) RETURNING topic
+	)
+	SELECT DISTINCT topic FROM taken`
+
+// TakeUnparked lists the topics in which parked events were retried or discarded since the last call.
+func (l *Lease) TakeUnparked(ctx context.Context) (topics []string, err error) {
+	var topic string
+	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
+		scanEach(b.Queue(l.store.schema.SQL(takeUnparkedSQL), l.holder, l.Term), []any{&topic}, func() { topics = append(topics, topic) })
+	})
+	return topics, err
 }
 
 // A row is free to go if its key's oldest row is on this page and is not parked.
@@ -64,43 +94,50 @@ const asidePageSQL = `
 		SELECT seq, position, key FROM {schema}.outbox_aside
 		WHERE (topic, seq) > ($1::text, $2::bigint) AND topic <= $1::text ORDER BY topic, seq LIMIT $3::bigint
 	), keys AS MATERIALIZED (
-		SELECT array_agg(seq) AS seqs, array_agg(position) AS positions, (
+		SELECT key, array_agg(seq) AS seqs, array_agg(position) AS positions, (
 			SELECT a.seq > $2::bigint AND a.parked_at IS NULL FROM {schema}.outbox_aside AS a
 			WHERE (a.topic, a.key) >= ($1::text, page.key) ORDER BY a.topic, a.key, a.seq LIMIT 1
 		) AS free
 		FROM page GROUP BY key
 	)
-	SELECT r.seq, r.position, free,
+	SELECT r.seq, r.position, CASE WHEN free THEN key ELSE '' END, free,
 		coalesce((SELECT ` + eventSize + ` FROM {schema}.outbox AS o WHERE free AND o.position = r.position), 0)
 	FROM keys, unnest(seqs, positions) AS r(seq, position) ORDER BY r.seq`
 
+// AsideRow is an event's row in outbox_aside.
+type AsideRow struct {
+	Seq, Position int64
+	Key           string
+}
+
 // AsidePage is a stretch of a topic's rows in outbox_aside.
 type AsidePage struct {
-	// Free lists the positions of the events that may be sent, in order.
-	Free []int64
+	// Free lists the events that may be sent, in order.
+	Free []AsideRow
 	// Next is where the next page begins, unless this is the Last.
 	Next int64
 	Last bool
 }
 
 // ReadAside returns the page that begins at from, which is 0 for the first.
+// The page that begins with a certain row is the one from its Seq less 1.
 //
 // An operator's retry or discard frees events. If they were sent and a failover
 // then undid the discard, they would have overtaken a parked event. So ReadAside
 // returns only once the synchronous standby has what it read.
 func (s *Store) ReadAside(ctx context.Context, topic string, from int64, limit Limit) (AsidePage, error) {
 	page := AsidePage{Next: from}
-	var seq, position int64
+	var row AsideRow
 	var free bool
 	var size, bytes, rows int
 	err := s.readDurable(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(asidePageSQL), topic, from, limit.Events), []any{&seq, &position, &free, &size}, func() {
+		scanEach(b.Queue(s.schema.SQL(asidePageSQL), topic, from, limit.Events), []any{&row.Seq, &row.Position, &row.Key, &free, &size}, func() {
 			if bytes >= limit.Bytes {
 				return
 			}
-			page.Next, bytes, rows = seq, bytes+size, rows+1
+			page.Next, bytes, rows = row.Seq, bytes+size, rows+1
 			if free {
-				page.Free = append(page.Free, position)
+				page.Free = append(page.Free, row)
 			}
 		})
 	})

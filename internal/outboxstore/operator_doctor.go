@@ -33,6 +33,7 @@ const opLackingSQL = `
 		('outbox', 'SELECT INSERT DELETE'), ('outbox_position', 'SELECT USAGE'), ('outbox_scheduled', 'SELECT UPDATE DELETE'),
 		('outbox_cursor', 'SELECT UPDATE'), ('outbox_gap', 'SELECT INSERT UPDATE DELETE'), ('outbox_aside', 'SELECT INSERT UPDATE DELETE'),
 		('outbox_published', 'SELECT INSERT UPDATE DELETE'), ('outbox_archive', 'INSERT'),
+		('outbox_report', 'SELECT INSERT UPDATE'), ('outbox_unparked', 'SELECT DELETE'),
 		('inbox', 'SELECT'), ('inbox_consumer', 'SELECT'), ('inbox_aside', 'SELECT'),
 		('inbox_mismatch', 'SELECT'), ('inbox_skipped', 'SELECT'), ('outbox_rewind', 'SELECT INSERT'),
 		('inbox_pause', 'SELECT'), ('inbox_limit', 'SELECT')

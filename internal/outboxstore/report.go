@@ -50,6 +50,30 @@ func (l *Lease) Report(ctx context.Context, r Report) error {
 // The report r is that of the relay which holds the lease c.
 const currentReport = `{schema}.outbox_report AS r JOIN {schema}.outbox_cursor AS c ON c.term = r.term AND c.lease_until > now()`
 
+const cutOffTermSQL = `
+	SELECT r.term, r.brokers_reached FROM ` + currentReport + ` WHERE r.brokers_reached IS NOT NULL AND c.holder <> $1`
+
+// CutOffTerm returns the term of an active relay, other than holder, that some
+// brokers do not answer, and how many do. The term is 0 if there is no such relay.
+func (s *Store) CutOffTerm(ctx context.Context, holder string) (term int64, reached int, err error) {
+	err = s.read(ctx, leaseTimeout, func(b *pgx.Batch) {
+		scanEach(b.Queue(s.schema.SQL(cutOffTermSQL), holder), []any{&term, &reached}, func() {})
+	})
+	return term, reached, err
+}
+
+const takeOverSQL = `
+	UPDATE {schema}.outbox_cursor
+	SET holder = $1, term = term + 1, lease_until = clock_timestamp() + make_interval(secs => $2)
+	WHERE term = $3 AND EXISTS (SELECT FROM {schema}.outbox_report WHERE term = $3 AND brokers_reached < $4::int)`
+
+// TakeOver ends a term and keeps the lease for holder to acquire, if that term's
+// relay still reaches fewer brokers than holder does.
+func (s *Store) TakeOver(ctx context.Context, holder string, duration time.Duration, term int64, reached int) (bool, error) {
+	rows, err := s.change(ctx, takeOverSQL, holder, duration.Seconds(), term, reached)
+	return rows > 0, err
+}
+
 const opTroubleSQL = `
 	SELECT coalesce(t.broker, ''), coalesce(t.topic, ''), t.partition, coalesce(t.error, ''),
 		coalesce(t.seconds, 0) + greatest(extract(epoch FROM now() - r.reported_at), 0)::float8
