@@ -10,8 +10,12 @@
 // replicas have it. A failure that may pass stops the partition for that call.
 // A refusal of the batch's contents halves the batch until one event is refused
 // alone: that event is rejected, the rest of its key is withheld, and other
-// keys go on. A lost reply makes a duplicate, never a change in the order of
-// first occurrences.
+// keys go on. If it was too large, so are the call's other events for that
+// partition that are no smaller, and they are rejected unsent. A lost reply makes
+// a duplicate, never a change in the order of first occurrences.
+//
+// A call returns when all its brokers have answered. So that a silent one holds up
+// no other, the relay asks for a topic's partitions, and makes a call for each broker.
 //
 // # Acknowledging last
 //

@@ -11,6 +11,12 @@
 // makes duplicates but no disorder. A database error also ends the term: the
 // next one starts from what is stored, the only authority.
 //
+// The active relay keeps a report in outbox_report: the brokers, topics and
+// partitions that it cannot publish to. With a [ClusterPublisher], a standby that
+// finds brokers there pings them all itself. If it reaches more than the active
+// relay for 6 s on end, it begins a new term without waiting for the lease. Nobody
+// gives the lease up, so it stays where it is in an outage that all relays share.
+//
 // # Cursor
 //
 // The outbox is a log whose positions come from a sequence, so transactions
@@ -41,22 +47,32 @@
 //
 // # Senders
 //
-// Each topic has a sender, which publishes an event only when all earlier ones of its
-// key are acknowledged or precede it in one batch. The stored cursor passes an
-// event once it is acknowledged or set aside in the table outbox_aside:
+// Each topic has a sender, and each of its partitions a lane there. Without a
+// ClusterPublisher, the whole topic is one lane. A key stays in its lane, and a lane
+// is in one call at a time. So an event is published only when all earlier ones of
+// its key are acknowledged or precede it in one batch.
+//
+// The lanes of one broker share a call, and no broker's call waits for another's.
+// A lane whose partition is unavailable leaves the shared call until it works again.
+//
+// The stored cursor passes an event once it is acknowledged or set aside in the
+// table outbox_aside:
 //
 //   - An event that the broker rejects is set aside as parked.
 //   - Events of an unavailable topic, and events that keep failing, are set
 //     aside as pending, so that they fill no memory and block nothing else.
-//   - So are the events of a topic whose publisher is slow to answer, once they
-//     keep the relay from reading. The answer still counts when it comes.
+//   - So are the events that wait for a slow call, once the window is half full.
+//     The answer still counts when it comes.
 //   - An event whose key has anything set aside goes behind it. Behind a parked
-//     event it is held.
+//     event it is held. The sender remembers a few hundred such keys. With more,
+//     it asks the table about the keys of each batch.
 //
-// While a relay is active, only the sender adds to its topic's rows. It sends them
-// in passes, each a walk from the oldest row to the newest: with back-off while some
-// fail, and when an operator has retried or discarded a parked one. An operator who
-// parks an event ends the term, so that the senders start from what is stored.
+// While a relay is active, only the sender adds to its topic's rows. Each lane sends
+// its own in passes, each a walk from the oldest row to the newest, with back-off
+// while some fail. While the whole lane is unavailable, its pass stays at one row and
+// tries only that. Parked and held rows need no pass until an operator retries or
+// discards one, which a trigger notes in outbox_unparked. An operator who parks an
+// event ends the term, so that the senders start from what is stored.
 //
 // # The rest of a term
 //
