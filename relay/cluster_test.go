@@ -226,8 +226,8 @@ func TestContainedLeaseStaysWhileNobodyReachesKafka(t *testing.T) {
 	require.Equal(t, 1, r.count("{s}.outbox_cursor WHERE term = 1"))
 }
 
-// fill enqueues n events. Its arguments are SQL expressions of the event's number i.
-func (r *rig) fill(n int, topic, key, payload string) {
+// generate enqueues n events. Its arguments are SQL expressions of the event's number i.
+func (r *rig) generate(n int, topic, key, payload string) {
 	r.Helper()
 	r.exec(fmt.Sprintf(`INSERT INTO {s}.outbox (id, source, topic, type, key, biz_id, occurrence, payload)
 		SELECT gen_random_uuid(), 's', %s, 'x', %s, '', '', convert_to(%s, 'UTF8') FROM generate_series(1, %d) AS i`, topic, key, payload, n))
@@ -239,7 +239,7 @@ func TestContainedOversizedEventsCostNoRequestEach(t *testing.T) {
 	r, c := newRig(t), newCluster(t)
 	require.NoError(t, c.CreateTopic("small", 3, map[string]string{"max.message.bytes": "2000"}))
 	requests := c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Observe: true, Count: -1})
-	r.fill(n, "'small'", "i", "CASE WHEN i % 100 = 0 THEN 'good' ELSE repeat('x', 2000 + i % 7) END")
+	r.generate(n, "'small'", "i", "CASE WHEN i % 100 = 0 THEN 'good' ELSE repeat('x', 2000 + i % 7) END")
 	r.startOn(c, "only")
 	r.awaitCount(n-n/100, parked+" AND reason LIKE '%max.message.bytes%'")
 	r.awaitStored()
@@ -247,7 +247,7 @@ func TestContainedOversizedEventsCostNoRequestEach(t *testing.T) {
 	require.Less(t, requests.Hits(), n/10)
 
 	// Good events do not queue in outbox_aside behind them all, but their own keys' do.
-	r.fill(200, "'small'", "CASE WHEN i < 100 THEN i ELSE -i END", "'good'")
+	r.generate(200, "'small'", "CASE WHEN i < 100 THEN i ELSE -i END", "'good'")
 	r.awaitStored()
 	require.Equal(t, n/100+101, c.stored("small"))
 	require.Equal(t, n-n/100+99, r.count(anyAside))

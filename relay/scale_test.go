@@ -29,7 +29,7 @@ func TestContainedMissingTopicCostsTheSameHoweverManyEventsWait(t *testing.T) {
 	for _, n := range []int{500, 5000} {
 		r := newRigOn(t, url)
 		r.out.failWith(func(string, string) error { return relay.ErrTopicUnavailable })
-		r.fill(n, "'t'", "i % 100", "'x'")
+		r.generate(n, "'t'", "i % 100", "'x'")
 		pool, costs := testenv.MeteredPool(t, url)
 		rl := r.startWith(pool, r.out, relay.Config{})
 		r.awaitStored()
@@ -48,7 +48,7 @@ func TestContainedNoStatementCostsMoreAsEventsAreParked(t *testing.T) {
 	url := testenv.MeteredPostgres(t).URL()
 	measure := func(n int) (atStart, later int) {
 		r := newRigOn(t, url)
-		r.fill(n, "'t'", "i", "'x'")
+		r.generate(n, "'t'", "i", "'x'")
 		r.exec(`INSERT INTO {s}.outbox_aside (position, topic, key, parked_at) SELECT position, topic, key, now() FROM {s}.outbox ORDER BY position;
 			UPDATE {s}.outbox_cursor SET (mark, mark_id, newest) = (SELECT position, id, now() FROM {s}.outbox ORDER BY position DESC LIMIT 1)`)
 		pool, costs := testenv.MeteredPool(t, url)
@@ -83,7 +83,7 @@ func TestContainedManyTopicsShareBoundedMetricsReportsAndLogs(t *testing.T) {
 	const topics = 300
 	r, reader := newRig(t), sdkmetric.NewManualReader()
 	r.out.failWith(func(string, string) error { return relay.ErrTopicUnavailable })
-	r.fill(topics, "'t' || i", "'k'", "'k' || i")
+	r.generate(topics, "'t' || i", "'k'", "'k' || i")
 	rl := r.startWith(r.pool, r.out, relay.Config{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))})
 	require.Len(t, r.awaitStatus("every topic", troubles(topics)).RelayTrouble, 100)
 	require.Less(t, rl.logs.Count("cannot publish"), 50)
@@ -108,7 +108,7 @@ func TestContainedManyTopicsShareBoundedMetricsReportsAndLogs(t *testing.T) {
 func TestContainedUnreadableEventsAreParkedTogether(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	r.fill(1000, "'t'", "i", "'x'")
+	r.generate(1000, "'t'", "i", "'x'")
 	r.exec(`UPDATE {s}.outbox SET headers = '{"n": 1}'`)
 	r.commit("a1")
 	rl := r.start()
