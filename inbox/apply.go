@@ -82,7 +82,7 @@ func (w *worker) tellClaimed(c *claimed) (goOn bool) {
 		it.firstClaimed = found.FirstClaimed
 		return state.Claimed{
 			WrongEpoch: it.hasEpoch && it.epoch != c.epoch,
-			Duplicate:  found.Duplicate(), Mismatch: found.Differs(c.claims[i].Hash), TooOld: found.TooOld, RowsAhead: found.RowsAhead,
+			Duplicate:  found.Duplicate(), Mismatch: found.Differs(c.claims[i].Hash), TooOld: found.TooOld, RowsAhead: found.RowsAhead, Gated: found.Gated,
 		}
 	}, time.Now())
 }
@@ -93,17 +93,19 @@ func (w *worker) tellClaimed(c *claimed) (goOn bool) {
 func (w *worker) carryOut(ctx context.Context, l *lent.Loan, c *claimed) *failure {
 	var trip pgx.Batch
 	var fresh []*job
+	var held []inboxstore.NewRow
 	for i, j := range w.batch.Jobs {
 		switch j.IfCommitted {
 		case state.Applied:
 			fresh = append(fresh, j)
 		case state.Held:
-			w.in.store.SetAside(&trip, j.Item.toStore(), status(j))
+			held = append(held, newRow(j))
 		case state.Mismatch:
 			w.in.store.NoteMismatch(&trip, c.claims[i], j.Item.origin)
 		default:
 		}
 	}
+	w.in.store.SetAside(&trip, held...)
 	if f := w.send(ctx, l, &trip); f != nil {
 		return f
 	}

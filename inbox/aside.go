@@ -13,9 +13,18 @@ import (
 // setAside claims a Failing job and stores it, in a transaction apart from the
 // one that failed.
 func (w *worker) setAside(ctx context.Context, j *job) *failure {
-	if j.Refused() && w.run.tooManyKeys.Load() {
-		w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
-		return nil
+	full, err := w.run.failingKeys.full(ctx, w.in)
+	if err != nil {
+		return w.ownFailure(err)
+	}
+	if j.Refused() {
+		if full {
+			w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
+			return nil
+		}
+		if w.batch.Tell(j, state.RoomForKey{}); j.State != state.Failing {
+			return nil
+		}
 	}
 	var c claimed
 	l, f := w.begin(ctx, lent.ForOurselves, &c, func(l *lent.Loan, trip *pgx.Batch) { w.claim(&w.batch, l, trip, &c) })
@@ -38,22 +47,23 @@ func (w *worker) setAside(ctx context.Context, j *job) *failure {
 		}
 	}
 	if j.IfCommitted == state.Parked || j.IfCommitted == state.Postponed {
-		var trip pgx.Batch
-		var otherKeys int
-		if c.findings[0].RowsAhead == 0 {
-			w.in.store.CountFailingKeys(&trip, &otherKeys)
+		newKey := c.findings[0].RowsAhead == 0
+		if newKey && full {
+			w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
+			return nil
 		}
-		w.in.store.SetAside(&trip, j.Item.toStore(), status(j))
+		var trip pgx.Batch
+		w.in.store.SetAside(&trip, newRow(j))
 		w.in.store.DropIntercept(&trip, j.Item.stored)
 		if f := w.send(ctx, l, &trip); f != nil {
 			return f
 		}
-		if otherKeys >= w.in.cfg.MaxFailingKeys {
-			w.run.tooManyKeys.Store(true)
-			w.batch.Tell(j, state.TooManyKeys{Now: time.Now(), Chance: chance()})
-			return nil
+		if newKey {
+			defer w.run.failingKeys.add()
 		}
 	}
-	defer w.run.pollSoon()
+	if j.IfCommitted == state.Postponed {
+		defer w.run.pollSoon()
+	}
 	return w.carryOut(ctx, l, &c)
 }

@@ -43,11 +43,13 @@ type Config struct {
 	// RetryDelay is the wait after the first failure. Each later one is three
 	// times longer, up to 10 minutes. The default is 100 milliseconds.
 	RetryDelay time.Duration
-	// MaxFailingKeys caps the keys with messages set aside in PostgreSQL. Past
-	// it, a failing message stays unacknowledged. The default is 1,000.
+	// MaxFailingKeys caps the keys whose message is parked, or is being retried
+	// from PostgreSQL. Past it, a failing message stays unacknowledged. The
+	// default is 250,000. Each instance may pass it by about a tenth.
 	MaxFailingKeys int
-	// MaxHeldPerKey caps the messages held behind one that fails. Past it, the
-	// key's next message stays unacknowledged. The default is 10,000.
+	// MaxHeldPerKey caps the messages that wait in PostgreSQL behind one that
+	// fails, or because their key is busy. Past it, the key's next message stays
+	// unacknowledged. The default is 250,000. Neither cap counts what a pause holds.
 	MaxHeldPerKey int
 	// ParkMismatches parks a message whose identity was claimed before with
 	// another payload, each payload once, and only a forced retry applies it.
@@ -132,8 +134,8 @@ func (c Config) withDefaults(poolSize int) Config {
 	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, 10)
 	c.RetryDelay = cmp.Or(c.RetryDelay, 100*time.Millisecond)
-	c.MaxFailingKeys = cmp.Or(c.MaxFailingKeys, 1000)
-	c.MaxHeldPerKey = cmp.Or(c.MaxHeldPerKey, 10_000)
+	c.MaxFailingKeys = cmp.Or(c.MaxFailingKeys, 250_000)
+	c.MaxHeldPerKey = cmp.Or(c.MaxHeldPerKey, 250_000)
 	c.Retention = cmp.Or(c.Retention, defaultRetention)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	if c.TracerProvider == nil {

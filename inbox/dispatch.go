@@ -53,12 +53,29 @@ func (d *dispatcher) add(jobs []*job) bool {
 	return true
 }
 
-func (d *dispatcher) addDue(keys []inboxstore.Key) {
+// addDue gives keys' rows in inbox_aside a turn. It returns how many had one already.
+func (d *dispatcher) addDue(keys []inboxstore.Key) (known int) {
 	d.mu.Lock()
 	defer d.unlock()
 	for _, k := range keys {
-		d.scheduler.AddDue(k.Topic, k.Key)
+		if !d.scheduler.AddDue(k.Topic, k.Key) {
+			known++
+		}
 	}
+	return known
+}
+
+func (d *dispatcher) dueKeys() int {
+	d.mu.Lock()
+	defer d.unlock()
+	return d.scheduler.DueKeys()
+}
+
+func (d *dispatcher) setPauses(all bool, gate func(*job) string) {
+	d.mu.Lock()
+	defer d.unlock()
+	d.scheduler.Pause(all)
+	d.scheduler.SetGate(gate)
 }
 
 // take waits for the next batch. It returns false once stopped.

@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -22,7 +21,7 @@ type health struct {
 	waiting []stopwatch
 
 	poll, work, caps             pace.Trouble
-	polledAt, failedAt, pausedAt atomic.Pointer[time.Time]
+	polledAt, failedAt, cappedAt atomic.Pointer[time.Time]
 }
 
 func (h *health) check() error {
@@ -49,7 +48,7 @@ func (h *health) check() error {
 	if err := h.work.Err(); err != nil && within(&h.failedAt, statementTimeout+silentAfter) {
 		return fmt.Errorf("PostgreSQL: %w", err)
 	}
-	if within(&h.pausedAt, 3*state.CapWait) {
+	if within(&h.cappedAt, limitLasts) {
 		return h.caps.Err()
 	}
 	return nil
@@ -99,9 +98,9 @@ func (h *health) workSucceeded() {
 	}
 }
 
-func (h *health) pause(why error) {
+func (h *health) capped(why error) {
 	if h.caps.Fail(why) {
 		h.log.Error("consumption is paused at a cap", "error", why.Error())
 	}
-	h.pausedAt.Store(new(time.Now()))
+	h.cappedAt.Store(new(time.Now()))
 }

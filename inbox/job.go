@@ -50,17 +50,22 @@ func (it *item) claim() inboxstore.Claim {
 	return c
 }
 
-func (it *item) toStore() inboxstore.Message {
-	return inboxstore.Message{
+// newRow is the row that a job is to have in inbox_aside.
+func newRow(j *job) inboxstore.NewRow {
+	it := &j.Item
+	return inboxstore.NewRow{Status: status(j), Message: inboxstore.Message{
 		Identity: identity.Parts(it.Identity), ID: it.ID, Topic: it.Topic, Key: it.Key,
 		Time: it.Time, Headers: it.Headers, Payload: it.Payload, Origin: it.origin,
-	}
+	}}
 }
 
 // status is what a job's row in inbox_aside is to say.
 func status(j *job) inboxstore.Status {
 	v := j.Verdict
-	return inboxstore.Status{Attempts: j.Attempts, Reason: v.Reason, Parked: v.Park, Delay: v.Delay, NeedsForce: v.NeedsForce}
+	return inboxstore.Status{
+		Attempts: j.Attempts, Reason: v.Reason, Parked: v.Park, Delay: v.Delay, NeedsForce: v.NeedsForce,
+		Deferred: v.Busy || j.Uncapped, Uncounted: j.Uncapped, Gate: v.Gate,
+	}
 }
 
 // answer tells the source what became of jobs that have left the scheduler.

@@ -29,8 +29,8 @@ func TestPlansMadeOnEmptyTablesStayCheap(t *testing.T) {
 		`SELECT * FROM {schema}.inbox_obstacles('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}', '{infinity,infinity}', '{x,x}', '{x,x}')`,
 		`SELECT {schema}.inbox_is_clear('stock', 'a', now(), 'x', 'x')`,
 		`SELECT * FROM {schema}.inbox_first_claims('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}')`,
-		`SELECT * FROM {schema}.inbox_heads('stock')`,
-		`SELECT {schema}.inbox_take('stock', 60000, 'x', '1', 9999999, 0)`,
+		`SELECT * FROM {schema}.inbox_key_aside('stock', 'x', '1')`,
+		`SELECT {schema}.inbox_take_rows('stock', 'x', '1', '{9999999}', '{0}')`,
 	}
 	const fill = `INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id)
 		SELECT 'stock', 'x', n %% 3, 'x', 'x', n, '', '' FROM generate_series(1, %d) AS n`

@@ -4,12 +4,15 @@ import (
 	"context"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
 const (
 	pollEvery   = time.Second
 	pollSpacing = 100 * time.Millisecond
+	// mostDueKeys bounds the keys that wait in memory for their rows to be run.
+	mostDueKeys = 10_000
 )
 
 // keepPolling gives turns to the keys whose oldest row in inbox_aside is due.
@@ -39,12 +42,16 @@ func (r *run) pollSoon() {
 func (r *run) poll(ctx context.Context) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	p, err := r.in.store.Poll(ctx)
+	dueKeys := r.dispatcher.dueKeys()
+	p, err := r.in.store.Poll(ctx, &r.pollCursor, dueKeys < mostDueKeys, r.limits.reached())
 	if err != nil {
 		return pollEvery, err
 	}
 	r.intercepts.Store(&p.Intercepts)
-	r.tooManyKeys.Store(p.FailingKeys >= r.in.cfg.MaxFailingKeys)
-	r.dispatcher.addDue(p.Due)
+	r.setPauses(ctx, p.Paused)
+	// There is no hurry for the next page if the workers have plenty, or had all of this one.
+	if known := r.dispatcher.addDue(p.Due); p.More && known < inboxstore.PageSize && dueKeys < mostDueKeys/2 {
+		return 0, nil
+	}
 	return min(pollEvery, p.NextDue), nil
 }

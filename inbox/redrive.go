@@ -10,20 +10,31 @@ import (
 	"github.com/pgonce/pgonce/internal/lent"
 )
 
-// loadRow reads the oldest row of a Due job's key into the job.
-func (w *worker) loadRow(ctx context.Context, j *job) *failure {
+// loadRows reads the oldest rows of a Due job's key, which take its place in the batch.
+func (w *worker) loadRows(ctx context.Context, due *job) *failure {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	row, stored, err := w.in.store.Head(ctx, inboxstore.Key{Topic: j.Key().Topic, Key: j.Key().Key})
+	bookmark, most := due.RowsWanted()
+	after, _ := bookmark.(*inboxstore.Row)
+	rows, messages, err := w.in.store.Oldest(ctx, inboxstore.Key{Topic: due.Key().Topic, Key: due.Key().Key}, after, most)
 	if err != nil {
 		return w.ownFailure(err)
 	}
-	if row == nil {
-		w.batch.Tell(j, state.RowGone{})
+	if len(rows) == 0 {
+		w.batch.Tell(due, state.RowGone{})
 		return nil
 	}
-	w.batch.Tell(j, state.RowRead{Attempts: row.Attempts, Forced: row.Forced})
+	jobs := make([]*job, len(rows))
+	for i := range rows {
+		jobs[i] = w.jobOfRow(&rows[i], &messages[i])
+	}
+	w.batch.Loaded(jobs, new(rows[len(rows)-1]))
+	return nil
+}
 
+func (w *worker) jobOfRow(row *inboxstore.Row, stored *inboxstore.Message) *job {
+	j := &job{}
+	w.batch.Tell(j, state.RowRead{Attempts: row.Attempts, Forced: row.Forced})
 	m := Message{
 		Identity: Identity(stored.Identity), ID: stored.ID, Topic: stored.Topic, Key: stored.Key,
 		Time: stored.Time, Headers: stored.Headers, Payload: stored.Payload,
@@ -42,18 +53,26 @@ func (w *worker) loadRow(ctx context.Context, j *job) *failure {
 		}
 	}
 	j.Item = item{Message: m, stored: m.stored(), origin: stored.Origin, route: w.run.routes.ofMessage(&m), row: row, unclaimed: unclaimed}
-	return nil
+	// A row that has yet to be claimed, or whose type is ignored, gets no class and so runs alone.
+	if !unclaimed {
+		j.Class = w.run.classes[j.Item.route]
+	}
+	return j
 }
 
-// applyRow takes a Loaded job's row out of inbox_aside, and runs its handler in
-// the same transaction.
-func (w *worker) applyRow(ctx context.Context, j *job) *failure {
+// applyRows takes a batch of Loaded jobs' rows out of inbox_aside, and runs their
+// handlers in the same transaction.
+func (w *worker) applyRows(ctx context.Context) *failure {
+	first, rows := w.batch.Jobs[0], make([]*inboxstore.Row, len(w.batch.Jobs))
+	for i, j := range w.batch.Jobs {
+		rows[i] = j.Item.row
+	}
 	var taken bool
 	// A row with an identity has its claim already, and nothing is ahead of it.
-	c := claimed{claims: make([]inboxstore.Claim, 1), findings: make([]inboxstore.Finding, 1)}
-	l, f := w.begin(ctx, j.Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) {
-		w.in.store.Take(trip, j.Item.row, &taken)
-		if j.Item.unclaimed && j.Item.route != ignored {
+	c := claimed{claims: make([]inboxstore.Claim, len(rows)), findings: make([]inboxstore.Finding, len(rows))}
+	l, f := w.begin(ctx, first.Item.route.loanKind(), &c, func(l *lent.Loan, trip *pgx.Batch) {
+		w.in.store.Take(trip, rows, &taken)
+		if first.Item.unclaimed && first.Item.route != ignored {
 			w.claim(&w.batch, l, trip, &c)
 		}
 	})
@@ -64,17 +83,17 @@ func (w *worker) applyRow(ctx context.Context, j *job) *failure {
 	c.findings[0].RowsAhead = 0 // the key's other rows are behind this one
 	switch {
 	case !taken:
-		w.batch.Tell(j, state.RowGone{})
+		w.batch.Tell(first, state.RowGone{})
 		return nil
-	case j.Item.route == ignored:
-		w.batch.Tell(j, state.Unwanted{})
+	case first.Item.route == ignored:
+		w.batch.Tell(first, state.Unwanted{})
 	case !w.tellClaimed(&c):
 		return nil
 	}
 	return w.carryOut(ctx, l, &c)
 }
 
-// updateRow records the failure of a row that stays aside.
+// updateRow records why a row stays aside: it has failed, or must wait at a gate.
 func (w *worker) updateRow(ctx context.Context, j *job) *failure {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
@@ -87,7 +106,7 @@ func (w *worker) updateRow(ctx context.Context, j *job) *failure {
 	} else {
 		w.batch.Tell(j, state.RowGone{})
 	}
-	if j.Verdict.Delay < pollEvery {
+	if delay := j.Verdict.Delay; 0 < delay && delay < pollEvery {
 		w.run.pollSoon()
 	}
 	return nil

@@ -37,10 +37,14 @@ type run struct {
 	dispatcher *dispatcher
 	classes    map[*route]*class
 
-	// The last poll found these.
-	intercepts  atomic.Pointer[map[identity.Parts]string]
-	tooManyKeys atomic.Bool // MaxFailingKeys is reached
-	pollWanted  chan struct{}
+	failingKeys failingKeys
+	limits      limits
+
+	// The last poll found these. Only polls touch paused and pollCursor.
+	intercepts atomic.Pointer[map[identity.Parts]string]
+	paused     []string
+	pollCursor inboxstore.PollCursor
+	pollWanted chan struct{}
 
 	warnOfSettings sync.Once
 }
@@ -49,7 +53,7 @@ func newRun(ctx context.Context, in *Inbox, rs routes, source Source, stop func(
 	cfg := &in.cfg
 	s := schedule.New[item](state.Policy{
 		MaxAttempts: cfg.MaxAttempts, RetryDelay: cfg.RetryDelay, MaxHeldPerKey: cfg.MaxHeldPerKey, ParkMismatches: cfg.ParkMismatches,
-	})
+	}, cfg.Concurrency)
 	r := &run{
 		in: in, routes: rs, source: source, stop: stop,
 		health: health{log: in.report.log, stopping: ctx.Done(), waiting: make([]stopwatch, cfg.Concurrency)},
@@ -111,7 +115,7 @@ func (r *run) consume(ctx context.Context) error {
 }
 
 // connect waits for PostgreSQL. It ends with the first poll, so that an
-// operator's intercepts are known before any message runs.
+// operator's pauses and intercepts are known before any message runs.
 func (r *run) connect(ctx context.Context) (nextPoll time.Duration, err error) {
 	waits := pace.Backoff(100*time.Millisecond, 2*time.Second)
 	for {

@@ -3,14 +3,12 @@ package inbox
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/inbox/internal/state"
-	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/lent"
 	"github.com/pgonce/pgonce/internal/pace"
 )
@@ -68,9 +66,9 @@ func (w *worker) step(ctx context.Context) *failure {
 	case state.Failing:
 		return w.setAside(ctx, first)
 	case state.Due:
-		return w.loadRow(ctx, first)
+		return w.loadRows(ctx, first)
 	case state.Loaded:
-		return w.applyRow(ctx, first)
+		return w.applyRows(ctx)
 	case state.FailingAgain:
 		return w.updateRow(ctx, first)
 	default:
@@ -93,20 +91,6 @@ func (w *worker) failed(ctx context.Context, f *failure, took time.Duration) {
 }
 
 func chance() state.Chance { return state.Chance(rand.Float64()) }
-
-func (w *worker) reportCaps() {
-	for _, j := range w.batch.Jobs {
-		switch j.StoppedBy {
-		case state.MaxHeldPerKey:
-			w.run.health.pause(fmt.Errorf("key %q of topic %q has %d held messages (Config.MaxHeldPerKey), so its partition waits: retry or discard the message that holds them",
-				identity.Stored(j.Item.Key), identity.Stored(j.Item.Topic), w.in.cfg.MaxHeldPerKey))
-		case state.MaxFailingKeys:
-			w.run.health.pause(fmt.Errorf("%d keys are failing (Config.MaxFailingKeys), so consumption waits: mend the handler, then retry or discard what is parked; the latest failure: %s",
-				w.in.cfg.MaxFailingKeys, j.Verdict.Reason))
-		case state.NoCap:
-		}
-	}
-}
 
 // begin borrows a connection and opens a transaction with the statements that
 // first adds to its round trip. If one is a claim, c gets its findings.

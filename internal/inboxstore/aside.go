@@ -1,12 +1,12 @@
 package inboxstore
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"encoding/hex"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgonce/pgonce/internal/identity"
@@ -39,127 +39,130 @@ type Status struct {
 	Delay  time.Duration
 	// NeedsForce says that its identity may have been applied before. Its column is unprovable.
 	NeedsForce bool
+
+	// Deferred says that it has not failed, but waits at a gate or for a busy key.
+	// Gate names that gate. Uncounted leaves it out of its key's count of held rows.
+	Deferred, Uncounted bool
+	Gate                string
+}
+
+// reason is empty only for a row that has not failed.
+func (s Status) reason() string {
+	if s.Parked || s.Delay > 0 {
+		return cmp.Or(s.Reason, "an error without a text")
+	}
+	return s.Reason
+}
+
+// NewRow is a message that is to be stored in inbox_aside.
+type NewRow struct {
+	Message
+	Status
 }
 
 const (
-	setAsideSQL = `INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id,
-			origin, exact, headers, payload, event_time, attempts, reason, unprovable, parked_at, retry_at)
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16,
-			CASE WHEN $17::boolean THEN now() END, now() + $18::bigint * interval '1 microsecond')`
+	// A row behind an older one is marked as such, so that polls pass it by. But an
+	// older row that may be running could be deleted before this transaction commits,
+	// and nothing would take the mark off. The first row behind it is left to a poll.
+	//
+	// The rows are those of one key, in order. No array holds a NULL, which a session may have turned off.
+	setAsideSQL = `INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, origin, exact, headers,
+			payload, event_time, attempts, reason, unprovable, parked_at, retry_at, deferred, waits_for, tally)
+		SELECT $1, $2, $3, source, type, biz_id, occurrence, message_id, origin, exact::bytea[], headers::bytea[],
+			CASE WHEN NOT tombstone THEN payload END, nullif(event_time, 'infinity'),
+			attempts, reason, unprovable, CASE WHEN parked THEN now() END, now() + delay * interval '1 microsecond',
+			reason = '' AND (deferred OR ahead.no_failure),
+			CASE WHEN n > 1 OR ahead.resting THEN 'key' WHEN ahead.counted_rows IS NULL THEN nullif($22::text, '') END,
+			coalesce(ahead.last_tally, 0) + counted
+		FROM {schema}.inbox_key_aside($1, $2, $3) AS ahead,
+			unnest($4::text[], $5::text[], $6::text[], $7::text[], $8::text[], $9::text[], $10::text[], $11::text[], $12::bytea[],
+				$13::timestamptz[], $14::bigint[], $15::text[], $16::boolean[], $17::boolean[], $18::bigint[], $19::boolean[], $20::bigint[], $21::boolean[])
+			WITH ORDINALITY AS m(source, type, biz_id, occurrence, message_id, origin, exact, headers, payload,
+				event_time, attempts, reason, unprovable, parked, delay, deferred, counted, tombstone, n)
+		ORDER BY n`
 
-	countKeysSQL = `SELECT count(*) FROM {schema}.inbox_heads($1)`
+	countFailingSQL = `SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside WHERE consumer = $1 AND reason <> '' AND waits_for IS NULL LIMIT $2) AS failing`
 
 	dropInterceptSQL = `DELETE FROM {schema}.inbox_intercept WHERE (consumer, source, type, biz_id, occurrence) = ($1, $2, $3, $4, $5)`
-
-	// The oldest row is chosen before it is asked whether it may run.
-	headSQL = `SELECT seq, attempts, forced, event_time, origin, exact, headers, payload
-		FROM (SELECT * FROM {schema}.inbox_aside WHERE (consumer, topic, key) = ($1, $2, $3) ORDER BY seq LIMIT 1) AS oldest
-		WHERE parked_at IS NULL AND retry_at <= now()`
-
-	// The loan has limited its idle time already, so the function is given no limit.
-	takeSQL = `SELECT {schema}.inbox_epoch() = $6 AND {schema}.inbox_take($1, 0, $2, $3, $4, $5)`
-
-	updateSQL = `UPDATE {schema}.inbox_aside
-		SET attempts = $7, reason = $8, unprovable = unprovable OR $9::boolean,
-			parked_at = CASE WHEN $10::boolean THEN now() END, retry_at = now() + $11::bigint * interval '1 microsecond'
-		WHERE (consumer, topic, key, seq) = ($1, $2, $3, $4) AND attempts = $5 AND parked_at IS NULL AND (SELECT {schema}.inbox_epoch()) = $6`
 )
 
-// SetAside stores m as its key's newest row. The same transaction must have claimed it.
-func (c *Consumer) SetAside(trip *pgx.Batch, m Message, s Status) {
-	var exact [][]byte
-	for _, part := range m.exactParts() {
-		exact = append(exact, []byte(*part))
+// SetAside stores rows as their keys' newest, in order. The same transaction must have claimed them.
+func (c *Consumer) SetAside(trip *pgx.Batch, rows ...NewRow) {
+	for len(rows) > 0 {
+		n := 1
+		for n < len(rows) && rows[n].Topic == rows[0].Topic && rows[n].Key == rows[0].Key {
+			n++
+		}
+		c.setKeyAside(trip, rows[:n])
+		rows = rows[n:]
 	}
-	headers := make([][]byte, 0, 2*len(m.Headers))
-	for name, value := range m.Headers {
-		headers = append(headers, []byte(name), []byte(value))
-	}
-	id := m.Identity.Stored()
-	trip.Queue(c.schema.SQL(setAsideSQL), c.name, identity.Stored(m.Topic), identity.Stored(m.Key),
-		id.Source, id.Type, id.BizID, id.Occurrence, identity.Stored(m.ID),
-		safe.Text(m.Origin, identity.MaxBytes), exact, headers, m.Payload, pgtype.Timestamptz{Time: m.Time.UTC(), Valid: !m.Time.IsZero()},
-		s.Attempts, s.Reason, s.NeedsForce, s.Parked, s.Delay.Microseconds())
 }
 
-// CountFailingKeys counts the keys that have rows aside.
-func (c *Consumer) CountFailingKeys(trip *pgx.Batch, keys *int) {
-	scan(trip.Queue(c.schema.SQL(countKeysSQL), c.name), keys)
+func (c *Consumer) setKeyAside(trip *pgx.Batch, rows []NewRow) {
+	var (
+		n   = len(rows)
+		ids = newColumns(n)
+
+		messageIDs, origins, reasons = make([]string, n), make([]string, n), make([]string, n)
+		exact, headers, payloads     = make([]string, n), make([]string, n), make([][]byte, n)
+		attempts, delays, tallies    = make([]int64, n), make([]int64, n), make([]int64, n)
+		needForce, parked, deferred  = make([]bool, n), make([]bool, n), make([]bool, n)
+		times, tombstones            = make([]pgtype.Timestamptz, n), make([]bool, n)
+
+		tally int64
+	)
+	for i := range rows {
+		row := &rows[i]
+		var parts, namesAndValues []string
+		for _, part := range row.exactParts() {
+			parts = append(parts, *part)
+		}
+		for name, value := range row.Headers {
+			namesAndValues = append(namesAndValues, name, value)
+		}
+		if !row.Uncounted {
+			tally++
+		}
+		ids.add(row.Identity.Stored())
+		messageIDs[i], origins[i], reasons[i] = identity.Stored(row.ID), safe.Text(row.Origin, identity.MaxBytes), row.reason()
+		exact[i], headers[i], times[i] = byteaArray(parts), byteaArray(namesAndValues), timeOrInfinity(row.Time)
+		if payloads[i], tombstones[i] = row.Payload, row.Payload == nil; tombstones[i] {
+			payloads[i] = []byte{}
+		}
+		attempts[i], delays[i], tallies[i] = int64(row.Attempts), row.Delay.Microseconds(), tally
+		needForce[i], parked[i], deferred[i] = row.NeedsForce, row.Parked, row.Deferred || i > 0 && deferred[i-1]
+	}
+	trip.Queue(c.schema.SQL(setAsideSQL), c.name, identity.Stored(rows[0].Topic), identity.Stored(rows[0].Key),
+		ids.sources, ids.types, ids.bizIDs, ids.occurrences, messageIDs, origins, exact, headers, payloads,
+		times, attempts, reasons, needForce, parked, delays, deferred, tallies, tombstones, rows[0].Gate)
+}
+
+// byteaArray writes a bytea[] as text, because an array cannot hold arrays of different lengths.
+func byteaArray(elements []string) string {
+	text := []byte{'{'}
+	for i, element := range elements {
+		if i > 0 {
+			text = append(text, ',')
+		}
+		text = hex.AppendEncode(append(text, `\\x`...), []byte(element))
+	}
+	return string(append(text, '}'))
+}
+
+// timeOrInfinity is infinity for the zero time.
+func timeOrInfinity(t time.Time) pgtype.Timestamptz {
+	return (&Claim{Time: t}).time()
+}
+
+// CountFailingKeys counts the keys whose oldest row has failed and is not at a gate, up to most.
+func (c *Consumer) CountFailingKeys(ctx context.Context, most int) (keys int, err error) {
+	trip := indexedTrip()
+	scan(trip.Queue(c.schema.SQL(countFailingSQL), c.name, most), &keys)
+	err = c.send(ctx, trip)
+	return keys, err
 }
 
 // DropIntercept ends an operator's wish to park an identity, once it is aside.
 func (c *Consumer) DropIntercept(trip *pgx.Batch, id identity.Parts) {
 	trip.Queue(c.schema.SQL(dropInterceptSQL), c.name, id.Source, id.Type, id.BizID, id.Occurrence)
-}
-
-// Row names a row of inbox_aside as it was when Head read it.
-type Row struct {
-	Attempts int
-	// Forced says that an operator accepts the risk of applying it twice.
-	Forced bool
-
-	key Key
-	seq int64
-	// After a failover that loses commits, seq may name another message, or an
-	// older row of the key may be back. So a Row holds for one epoch only.
-	epoch int64
-}
-
-// Head reads the oldest row of a key. The row is nil if there is none, or if it
-// may not run now.
-func (c *Consumer) Head(ctx context.Context, key Key) (*Row, Message, error) {
-	var (
-		row            = Row{key: key}
-		m              Message
-		eventTime      pgtype.Timestamptz
-		exact, headers [][]byte
-	)
-	trip := ownTrip()
-	scan(trip.Queue(c.epoch), &row.epoch)
-	trip.Queue(c.schema.SQL(headSQL), c.name, key.Topic, key.Key).QueryRow(func(found pgx.Row) error {
-		err := found.Scan(&row.seq, &row.Attempts, &row.Forced, &eventTime, &m.Origin, &exact, &headers, &m.Payload)
-		if errors.Is(err, pgx.ErrNoRows) {
-			return nil
-		}
-		return err
-	})
-	if err := c.send(ctx, trip); err != nil || row.seq == 0 {
-		return nil, m, err
-	}
-	for i, part := range m.exactParts() {
-		if i < len(exact) {
-			*part = string(exact[i])
-		}
-	}
-	m.Headers, m.Time = headerMap(headers), eventTime.Time.UTC()
-	return &row, m, nil
-}
-
-// headerMap reads inbox_aside.headers, in which names and values alternate.
-func headerMap(stored [][]byte) map[string]string {
-	headers := make(map[string]string, len(stored)/2)
-	for i := 0; i+1 < len(stored); i += 2 {
-		headers[string(stored[i])] = string(stored[i+1])
-	}
-	return headers
-}
-
-// Take deletes a row, for the caller to apply in the same transaction. taken is
-// false if the row has changed or someone else has it. The caller must then roll
-// back, and must not try the key's next row instead.
-func (c *Consumer) Take(trip *pgx.Batch, row *Row, taken *bool) {
-	scan(trip.Queue(c.schema.SQL(takeSQL), c.name, row.key.Topic, row.key.Key, row.seq, row.Attempts, row.epoch), taken)
-}
-
-// Update gives a row a new status. It gives way to an operator or another
-// instance that got there first, and reports whether it did not have to.
-func (c *Consumer) Update(ctx context.Context, row *Row, s Status) (updated bool, err error) {
-	trip := ownTrip()
-	trip.Queue(c.schema.SQL(updateSQL), c.name, row.key.Topic, row.key.Key, row.seq, row.Attempts, row.epoch,
-		s.Attempts, s.Reason, s.NeedsForce, s.Parked, s.Delay.Microseconds()).Exec(func(tag pgconn.CommandTag) error {
-		updated = tag.RowsAffected() > 0
-		return nil
-	})
-	err = c.send(ctx, trip)
-	return updated, err
 }

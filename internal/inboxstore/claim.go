@@ -34,8 +34,10 @@ type Finding struct {
 	// FirstClaimed is set for a duplicate, in microseconds since 1970. FirstHash
 	// is the hash of the payload that it had then, or 0 if that is unknown.
 	FirstClaimed, FirstHash int64
-	// RowsAhead counts the rows that its key has aside.
+	// RowsAhead is 0 unless its key has rows aside, and then about how many count
+	// against the cap on held rows. Gated says that the oldest waits at a gate.
 	RowsAhead int
+	Gated     bool
 	// TooOld says that an earlier claim of it may have been cleaned up.
 	TooOld bool
 }
@@ -192,7 +194,7 @@ func (g *Claiming) queueObstacles(trip *pgx.Batch) {
 	var found Finding
 	// A message that is aside is a duplicate even if someone has deleted its claim.
 	session.ScanEach(trip.Queue(c.obstacles, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, topics, keys),
-		[]any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed}, func() { g.rows[place-1].found.add(found) })
+		[]any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed, &found.Gated}, func() { g.rows[place-1].found.add(found) })
 	g.obstaclesKnown = true
 }
 
@@ -258,6 +260,7 @@ func (f *Finding) add(more Finding) {
 		f.FirstClaimed, f.FirstHash = more.FirstClaimed, more.FirstHash
 	}
 	f.RowsAhead, f.TooOld = max(f.RowsAhead, more.RowsAhead), f.TooOld || more.TooOld
+	f.Gated = f.Gated || more.Gated
 }
 
 // columns holds identities as SQL takes them: an array for each part.

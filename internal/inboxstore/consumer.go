@@ -7,7 +7,6 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/session"
 )
@@ -38,6 +37,15 @@ func ownTrip() *pgx.Batch {
 	trip.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
 	trip.Queue(session.Pin + `, set_config('plan_cache_mode', 'force_custom_plan', true)`)
 	return &trip
+}
+
+// indexedTrip is an ownTrip whose statements read inbox_aside only in the order of
+// its indexes. An incident fills that table faster than its statistics follow.
+func indexedTrip() *pgx.Batch {
+	trip := ownTrip()
+	trip.Queue(`SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+		set_config('enable_sort', 'off', true), set_config('jit', 'off', true)`)
+	return trip
 }
 
 // send ends an ownTrip. It does not prove the commit durable, so nothing may be
@@ -104,66 +112,3 @@ func (c *Consumer) Epoch(ctx context.Context) (epoch int64, err error) {
 
 // Key is what messages are ordered by.
 type Key struct{ Topic, Key string }
-
-// Poll is what a running consumer needs to know about once a second.
-type Poll struct {
-	// FailingKeys counts the keys that have rows aside.
-	FailingKeys int
-	// Due lists those whose oldest row may run now. The next one may after NextDue.
-	Due     []Key
-	NextDue time.Duration
-	// Intercepts has the identities that an operator wants parked, with the reasons.
-	Intercepts map[identity.Parts]string
-}
-
-const (
-	dueSQL = `SELECT current_setting('transaction_read_only')::boolean, count(*),
-			array_agg(topic) FILTER (WHERE parked_at IS NULL AND retry_at <= now()),
-			array_agg(key) FILTER (WHERE parked_at IS NULL AND retry_at <= now()),
-			(extract(epoch FROM least(min(retry_at) FILTER (WHERE parked_at IS NULL AND retry_at > now()), now() + interval '1 hour') - now()) * 1e9)::bigint
-		FROM {schema}.inbox_heads($1)`
-
-	interceptsSQL = `SELECT source, type, biz_id, occurrence, reason FROM {schema}.inbox_intercept WHERE consumer = $1`
-
-	// For a message that was claimed before its intercept was read.
-	lateInterceptsSQL = `WITH late AS (
-			DELETE FROM {schema}.inbox_intercept AS x USING {schema}.inbox AS i
-			WHERE x.consumer = $1 AND (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (x.biz_id, x.consumer, x.source, x.type, x.occurrence)
-			RETURNING x.*
-		)
-		UPDATE {schema}.inbox_aside AS a SET parked_at = coalesce(a.parked_at, now()), reason = late.reason FROM late
-		WHERE (a.biz_id, a.consumer, a.source, a.type, a.occurrence) = (late.biz_id, late.consumer, late.source, late.type, late.occurrence)`
-)
-
-// Poll also parks any intercepted message that is aside already. It fails on a
-// read-only server, so that even an idle consumer goes looking for the primary.
-func (c *Consumer) Poll(ctx context.Context) (Poll, error) {
-	var (
-		p            = Poll{Intercepts: map[identity.Parts]string{}}
-		id           identity.Parts
-		reason       string
-		topics, keys []string
-	)
-	trip := ownTrip()
-	forEachRow(trip.Queue(c.schema.SQL(interceptsSQL), c.name), []any{&id.Source, &id.Type, &id.BizID, &id.Occurrence, &reason},
-		func() { p.Intercepts[id] = reason })
-	trip.Queue(c.schema.SQL(dueSQL), c.name).QueryRow(func(row pgx.Row) error {
-		var readOnly bool
-		if err := row.Scan(&readOnly, &p.FailingKeys, &topics, &keys, (*int64)(&p.NextDue)); err != nil || !readOnly {
-			return err
-		}
-		return session.ErrReadOnly
-	})
-	if err := c.send(ctx, trip); err != nil {
-		return p, err
-	}
-	for i := range keys {
-		p.Due = append(p.Due, Key{topics[i], keys[i]})
-	}
-	if len(p.Intercepts) == 0 {
-		return p, nil
-	}
-	trip = ownTrip()
-	trip.Queue(c.schema.SQL(lateInterceptsSQL), c.name)
-	return p, c.send(ctx, trip)
-}

@@ -73,9 +73,10 @@ CREATE FUNCTION {schema}.inbox_obstacles(
     name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamptz[], topics text[], keys text[]
 ) RETURNS TABLE (
     place       bigint,
-    rows_ahead  bigint,  -- this many messages of its key are aside
+    rows_ahead  bigint,  -- unless 0, its key has messages aside, of which about this many count against MaxHeldPerKey
     too_old     boolean, -- an earlier claim of it may have been cleaned up
-    aside_since bigint   -- its own identity is aside, since then, in microseconds since 1970
+    aside_since bigint,  -- its own identity is aside, since then, in microseconds since 1970
+    gated       boolean  -- the oldest message of its key waits at a gate, such as a pause
 ) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
     SET plan_cache_mode = force_generic_plan SET row_security = off AS $$
 BEGIN
@@ -83,21 +84,24 @@ BEGIN
         PERFORM {schema}.inbox_check_horizon(name);
     END IF;
     IF (SELECT c.horizon FROM {schema}.inbox_consumer AS c WHERE c.consumer = name) > ANY (times) THEN
-        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
+        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint, false FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
         WHERE m.time < (SELECT c.horizon FROM {schema}.inbox_consumer AS c WHERE c.consumer = name) AND m.source <> '';
     END IF;
-    IF NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE a.consumer = name) THEN
-        RETURN;
+    -- In a large table this look may pass over many deleted rows, which pays only for many messages.
+    IF cardinality(keys) > 100 OR pg_relation_size('{schema}.inbox_aside') < 1 << 20 THEN
+        IF NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE a.consumer = name) THEN
+            RETURN;
+        END IF;
     END IF;
     RETURN QUERY
-    WITH counted AS MATERIALIZED (
-        SELECT k.places, (SELECT count(*) FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
-        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k
+    WITH waiting AS MATERIALIZED (
+        SELECT k.* FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k,
+            LATERAL (SELECT FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key) LIMIT 1) AS any_row
     )
-    SELECT n, c.ahead, false, 0::bigint FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
+    SELECT unnest(w.places), ahead.counted_rows, false, 0::bigint, ahead.gated FROM waiting AS w, {schema}.inbox_key_aside(name, w.topic, w.key) AS ahead
     UNION ALL
     -- Concatenating to the consumer keeps this probe on the index of biz IDs.
-    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint
+    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint, false
     FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n), LATERAL (
         SELECT a.stored_at FROM {schema}.inbox_aside AS a
         WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1

@@ -38,3 +38,95 @@ CALL {schema}.carry_grants('INSERT', '{schema}.inbox_aside', 'INSERT, UPDATE, DE
 -- tally: a running count of the key's rows that count against MaxHeldPerKey. The
 -- newest row's less the oldest's says how many are held, without counting them.
 ALTER TABLE {schema}.inbox_aside ADD COLUMN deferred boolean, ADD COLUMN waits_for text COLLATE "C", ADD COLUMN tally bigint;
+
+-- A poll reads the first index, which leaves out parked and held rows, so its cost
+-- does not grow with them.
+CREATE INDEX inbox_aside_due ON {schema}.inbox_aside (consumer, retry_at, seq) WHERE parked_at IS NULL AND waits_for IS NULL;
+CREATE INDEX inbox_aside_behind ON {schema}.inbox_aside (consumer, topic, key) WHERE waits_for = 'key';
+CREATE INDEX inbox_aside_gated ON {schema}.inbox_aside (consumer, waits_for) WHERE waits_for <> 'key';
+CREATE INDEX inbox_aside_failing ON {schema}.inbox_aside (consumer) WHERE reason <> '' AND waits_for IS NULL;
+-- Deleted rows stay in the indexes until a vacuum, and each look at their key passes over them.
+ALTER TABLE {schema}.inbox_aside SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+
+-- The functions below pin their plans, because one that was cached while the table
+-- was empty would go on scanning all of it.
+
+-- Shows polls the row that follows a deleted one. It is a trigger so that it also
+-- covers an operator's own SQL and consumers of earlier versions, and runs as its
+-- owner so that they need no new grant. It waits for no lock. What it misses, the
+-- polls find later.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_release_next() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    following tid[] := ARRAY(
+        SELECT next.ctid FROM (SELECT consumer, topic, key, min(seq) AS seq FROM gone GROUP BY consumer, topic, key) AS g, LATERAL (
+            SELECT a.ctid, a.waits_for FROM {schema}.inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (g.consumer, g.topic, g.key) AND a.seq > g.seq ORDER BY a.seq LIMIT 1
+        ) AS next WHERE next.waits_for = 'key');
+BEGIN
+    IF following <> '{}' THEN
+        UPDATE {schema}.inbox_aside SET waits_for = NULL
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM {schema}.inbox_aside WHERE ctid = ANY (following) FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN NULL;
+END
+$$;
+-- +goose StatementEnd
+CREATE TRIGGER inbox_release_next AFTER DELETE ON {schema}.inbox_aside REFERENCING OLD TABLE AS gone
+    FOR EACH STATEMENT EXECUTE FUNCTION {schema}.inbox_release_next();
+
+-- What a key has aside, from its oldest row and its newest. All is NULL if it has none.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_key_aside(name text, of_topic text, of_key text,
+    OUT counted_rows bigint, -- about how many count against MaxHeldPerKey, and at least 1
+    OUT last_tally bigint,
+    OUT gated boolean,       -- the oldest waits at a gate
+    OUT resting boolean,     -- the oldest will not run in the next second
+    OUT no_failure boolean   -- the oldest is deferred, and has not failed
+) LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    SELECT 1 + greatest(0, newest.tally - coalesce(oldest.tally, 0)), newest.tally, coalesce(oldest.waits_for <> 'key', false),
+        oldest.parked_at IS NOT NULL OR oldest.retry_at > now() + interval '1 second' OR coalesce(oldest.waits_for <> 'key', false),
+        oldest.deferred IS TRUE AND oldest.reason = ''
+    INTO counted_rows, last_tally, gated, resting, no_failure
+    FROM (SELECT a.tally, a.waits_for, a.parked_at, a.retry_at, a.deferred, a.reason FROM {schema}.inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (name, of_topic, of_key) ORDER BY a.seq LIMIT 1) AS oldest,
+        (SELECT a.tally FROM {schema}.inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (name, of_topic, of_key) ORDER BY a.seq DESC LIMIT 1) AS newest;
+END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_key_aside TO PUBLIC;
+
+-- Takes a key's oldest rows out of inbox_aside, for the caller to apply in the same
+-- transaction. False means that one has changed or that someone else has it. The
+-- caller must then roll back, and must not try later rows instead.
+-- +goose StatementBegin
+CREATE FUNCTION {schema}.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[])
+RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    locked tid[] := '{}';
+    one    record;
+BEGIN
+    -- One by one, so that an instance that loses the first row locks none of the winner's.
+    FOR i IN 1 .. cardinality(seqs) LOOP
+        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at INTO one FROM {schema}.inbox_aside AS a
+        WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
+        IF NOT FOUND OR one.attempts <> after_attempts[i] OR one.parked_at IS NOT NULL OR one.retry_at > now() THEN
+            RETURN false;
+        END IF;
+        locked := array_append(locked, one.place);
+    END LOOP;
+    -- An upsert finds its row through the primary key, whatever the statistics say.
+    WITH taken AS (DELETE FROM {schema}.inbox_aside AS a WHERE a.ctid = ANY (locked) RETURNING a.biz_id, a.source, a.type, a.occurrence)
+    INSERT INTO {schema}.inbox (biz_id, consumer, source, type, occurrence)
+    SELECT t.biz_id, name, t.source, t.type, t.occurrence FROM (SELECT DISTINCT * FROM taken ORDER BY 1, 2, 3, 4) AS t
+    ON CONFLICT (biz_id, consumer, source, type, occurrence) DO UPDATE SET applied_at = now();
+    RETURN true;
+END
+$$;
+-- +goose StatementEnd
+GRANT EXECUTE ON FUNCTION {schema}.inbox_take_rows TO PUBLIC;

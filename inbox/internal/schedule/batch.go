@@ -15,6 +15,8 @@ type Batch[T any] struct {
 	policy  *state.Policy
 	proven  bool // as in size, when the batch was taken
 	outcome outcome
+	takenAt time.Time
+	taken   int // how many jobs it had then
 }
 
 // Tell passes an event to one job.
@@ -33,18 +35,21 @@ func (b *Batch[T]) tellAll(event state.Event) {
 // own, and the claims of all must be rolled back.
 func (b *Batch[T]) Claimed(answer func(i int) state.Claimed, now time.Time) (goOn bool) {
 	goOn = true
+	// held counts the key's earlier jobs in this batch that go aside, and gated says that one goes to a gate.
 	var held, fresh int
+	var gated bool
 	for i, j := range b.Jobs {
 		if i > 0 && b.Jobs[i-1].queue != j.queue {
-			held = 0
+			held, gated = 0, false
 		}
 		e, limit := answer(i), b.policy.MaxHeldPerKey
 		if !e.Duplicate || e.Mismatch && j.State == state.Failing {
 			e.KeyFull = j.queue.full(e.RowsAhead, limit, now) || e.RowsAhead+held > limit
 		}
+		e.RowsAhead, e.Gated = e.RowsAhead+held, e.Gated || gated
 		switch b.Tell(j, e); j.IfCommitted {
 		case state.Held:
-			held++
+			held, gated = held+1, j.Uncapped
 		case state.Applied:
 			fresh++
 		default:

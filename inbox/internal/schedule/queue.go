@@ -2,7 +2,6 @@ package schedule
 
 import (
 	"context"
-	"time"
 
 	"github.com/pgonce/pgonce/inbox/internal/state"
 )
@@ -17,6 +16,8 @@ type Job[T any] struct {
 	// Delivery ends when the source no longer owns the message, as after a
 	// rebalance. It is nil for a row of inbox_aside.
 	Delivery context.Context
+	// Bytes is the size of its payload.
+	Bytes int
 
 	queue *Queue[T]
 	next  *Job[T]
@@ -43,9 +44,13 @@ type Queue[T any] struct {
 	head, tail *Job[T]
 	nextReady  *Queue[T]
 
-	// The count of its rows in inbox_aside when it last shrank, if the key is full.
-	rows     int
-	shrankAt time.Time
+	// jobs and bytes count what it holds.
+	jobs, bytes int
+
+	// Few queues need these, so they are made on first use.
+	pace    *pace
+	atCap   *atCap
+	redrive *redrive
 }
 
 func (q *Queue[T]) pushBack(j *Job[T]) {
@@ -54,7 +59,7 @@ func (q *Queue[T]) pushBack(j *Job[T]) {
 	} else {
 		q.tail.next = j
 	}
-	q.tail = j
+	q.tail, q.jobs, q.bytes = j, q.jobs+1, q.bytes+j.Bytes
 }
 
 func (q *Queue[T]) pushFront(j *Job[T]) {
@@ -62,26 +67,19 @@ func (q *Queue[T]) pushFront(j *Job[T]) {
 		q.tail = j
 	}
 	j.next, q.head = q.head, j
+	q.jobs, q.bytes = q.jobs+1, q.bytes+j.Bytes
 }
 
 func (q *Queue[T]) pop() *Job[T] {
 	j := q.head
 	q.head, j.next = j.next, nil
+	q.jobs, q.bytes = q.jobs-1, q.bytes-j.Bytes
 	return j
 }
 
-// stillAfter is how long the rows of a full key may stay the same before its messages are held again.
-const stillAfter = 5 * time.Second
-
-// full reports whether the key's next message stays unacknowledged: at the cap,
-// and from then on while its rows drain. Held rows run one by one, so a busy key
-// that refilled each place as it came free would never get back to full speed.
-func (q *Queue[T]) full(rows, limit int, now time.Time) bool {
-	switch {
-	case rows > limit || 0 < rows && rows < q.rows:
-		q.rows, q.shrankAt = rows, now
-	case rows == 0 || now.Sub(q.shrankAt) > stillAfter:
-		q.rows = 0
+// tellAll passes an event to each job. The event must need no policy.
+func (q *Queue[T]) tellAll(event state.Event) {
+	for j := q.head; j != nil; j = j.next {
+		j.Progress = state.Next(j.Progress, event, nil)
 	}
-	return q.rows > 0
 }

@@ -17,8 +17,12 @@ type Scheduler[T any] struct {
 	queues  map[Key]*Queue[T]
 	classes []*Class[T]
 	turn    int // classes take turns
-	// These two hold the jobs that always run alone.
-	failing, aside *Class[T]
+	// These hold the jobs in the states of the same names. loaded also has those that are FailingAgain.
+	failing, deferring, due, loaded *Class[T]
+
+	redrives redrives
+	paused   bool
+	gate     func(*Job[T]) string
 }
 
 // Class is a kind of job that can share a transaction. It lists the ready
@@ -28,10 +32,10 @@ type Class[T any] struct {
 	size
 }
 
-// New returns a scheduler whose jobs follow policy.
-func New[T any](policy state.Policy) *Scheduler[T] {
-	s := &Scheduler[T]{policy: policy, queues: map[Key]*Queue[T]{}}
-	s.failing, s.aside = s.NewClass(1), s.NewClass(1)
+// New returns a scheduler for a number of workers, whose jobs follow policy.
+func New[T any](policy state.Policy, workers int) *Scheduler[T] {
+	s := &Scheduler[T]{policy: policy, queues: map[Key]*Queue[T]{}, redrives: newRedrives(workers)}
+	s.failing, s.deferring, s.due, s.loaded = s.NewClass(1), s.NewClass(mostDeferred), s.NewClass(1), s.NewClass(1)
 	return s
 }
 
@@ -48,20 +52,17 @@ func (s *Scheduler[T]) classOf(j *Job[T]) *Class[T] {
 		return j.Class
 	case state.Failing:
 		return s.failing
+	case state.Deferring:
+		return s.deferring
+	case state.Due:
+		return s.due
 	default:
-		return s.aside
+		return s.loaded
 	}
 }
 
 // Add puts a job at the end of its key's queue.
 func (s *Scheduler[T]) Add(topic, key string, j *Job[T]) { s.add(Key{Topic: topic, Key: key}, j) }
-
-// AddDue gives a turn to a key's rows in inbox_aside, unless they have one.
-func (s *Scheduler[T]) AddDue(topic, key string) {
-	if k := (Key{topic, key, true}); s.queues[k] == nil {
-		s.add(k, &Job[T]{Progress: state.Progress{State: state.Due}})
-	}
-}
 
 func (s *Scheduler[T]) add(k Key, j *Job[T]) {
 	q, known := s.queues[k]
@@ -70,6 +71,7 @@ func (s *Scheduler[T]) add(k Key, j *Job[T]) {
 		s.queues[k] = q
 	}
 	j.queue = q
+	s.checkGate(j)
 	q.pushBack(j)
 	if !known {
 		s.makeReady(q, false)
@@ -79,6 +81,7 @@ func (s *Scheduler[T]) add(k Key, j *Job[T]) {
 // makeReady lines a queue up for a worker, or forgets it if it is empty.
 func (s *Scheduler[T]) makeReady(q *Queue[T], first bool) {
 	if q.head == nil {
+		s.redrives.forget(q.redrive)
 		delete(s.queues, q.key)
 		return
 	}
@@ -95,11 +98,23 @@ func (s *Scheduler[T]) makeReady(q *Queue[T], first bool) {
 // HasReady reports whether Take may find something.
 func (s *Scheduler[T]) HasReady() bool {
 	for _, c := range s.classes {
-		if c.head != nil {
+		if s.mayRun(c) {
 			return true
 		}
 	}
 	return false
+}
+
+func (s *Scheduler[T]) mayRun(c *Class[T]) bool {
+	switch {
+	case c.head == nil || s.paused:
+		return false
+	case c == s.due:
+		return s.redrives.mayLoad()
+	case c == s.loaded:
+		return s.redrives.mayRun()
+	}
+	return true
 }
 
 // Take fills b with jobs that may share a transaction, each key's together and
@@ -111,11 +126,18 @@ func (s *Scheduler[T]) Take(b *Batch[T], now time.Time) (revoked []*Job[T]) {
 	for len(b.Jobs) == 0 && s.HasReady() {
 		s.turn = (s.turn + 1) % len(s.classes)
 		c := s.classes[s.turn]
-		*b = Batch[T]{Jobs: b.Jobs, class: c, policy: &s.policy, proven: c.proven}
-		revoked = append(revoked, s.fill(b, c.room(now))...)
+		if !s.mayRun(c) {
+			continue
+		}
+		*b = Batch[T]{Jobs: b.Jobs, class: c, policy: &s.policy, proven: c.proven, takenAt: now}
+		if c == s.due || c == s.loaded {
+			s.fillWithRows(b, now)
+		} else {
+			revoked = append(revoked, s.fill(b, c.room(now))...)
+		}
 	}
-	if len(b.Jobs) > 0 {
-		b.class.begin(len(b.Jobs))
+	if b.taken = len(b.Jobs); b.taken > 0 {
+		b.class.begin(b.taken)
 	}
 	return revoked
 }
@@ -158,12 +180,9 @@ type Wait[T any] struct {
 // the scheduler, and are appended to left. The others go back to the front of
 // their queues.
 func (s *Scheduler[T]) Return(b *Batch[T], left []*Job[T], now time.Time) ([]*Job[T], []Wait[T]) {
-	b.class.end(len(b.Jobs), b.outcome, now)
-	for _, j := range b.Jobs {
-		if j.queue.key.aside && j.State.Final() && j.State != state.Idle {
-			// The key's next row gets a turn of its own.
-			*j = Job[T]{Progress: state.Progress{State: state.Due}, queue: j.queue}
-		}
+	b.class.end(b.taken, b.outcome, now)
+	if b.Jobs[0].queue.key.aside {
+		return left, s.returnRows(b, now)
 	}
 	var (
 		waits []Wait[T]
@@ -173,6 +192,7 @@ func (s *Scheduler[T]) Return(b *Batch[T], left []*Job[T], now time.Time) ([]*Jo
 		j, q := b.Jobs[i], b.Jobs[i].queue
 		stays := !j.State.Final() && !j.Revoked()
 		if stays {
+			s.checkGate(j)
 			q.pushFront(j)
 			wait, j.Wait, j.StoppedBy = j.Wait, 0, state.NoCap
 		} else {
@@ -181,11 +201,14 @@ func (s *Scheduler[T]) Return(b *Batch[T], left []*Job[T], now time.Time) ([]*Jo
 		if i > 0 && b.Jobs[i-1].queue == q {
 			continue
 		}
+		if q.head != nil && !stays {
+			s.considerDeferring(q, j, b, now)
+		}
 		if wait > 0 {
 			waits = append(waits, Wait[T]{q, wait})
 		} else {
 			// What is left of a failed batch goes first, so that it stays together.
-			s.makeReady(q, stays && !q.key.aside)
+			s.makeReady(q, stays)
 		}
 		wait = 0
 	}
@@ -199,7 +222,7 @@ func (s *Scheduler[T]) Resume(q *Queue[T]) { s.makeReady(q, false) }
 func (s *Scheduler[T]) Remove(unwanted func(*Job[T]) bool) (removed []*Job[T]) {
 	for _, q := range s.queues {
 		queued := Queue[T]{head: q.head}
-		for q.head = nil; queued.head != nil; {
+		for q.head, q.jobs, q.bytes = nil, 0, 0; queued.head != nil; {
 			if j := queued.pop(); unwanted(j) {
 				removed = append(removed, j)
 			} else {

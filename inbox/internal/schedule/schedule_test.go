@@ -17,7 +17,7 @@ func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
 	for seed := range uint64(300) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		// A job's item is its place within its key.
-		s, now := New[int](state.Policy{}), time.Now()
+		s, now := New[int](state.Policy{}, 4), time.Now()
 		classes := []*Class[int]{s.NewClass(1), s.NewClass(4), s.NewClass(16)}
 		sent, finished, taken := map[string]int{}, map[string]int{}, map[string]bool{}
 		var inFlight []*Batch[int]

@@ -34,7 +34,7 @@ func (t tables) clone() tables {
 type transaction struct {
 	claims  []message
 	stored  []row
-	taken   int // the seq of the row that it has deleted, or 0
+	taken   []int // the seqs of the rows that it has deleted
 	effects []message
 }
 
@@ -64,7 +64,7 @@ func (db *database) mustWait(m message) bool {
 
 func (db *database) locked(seq int) bool {
 	for tx := range db.open {
-		if tx.taken == seq {
+		if slices.Contains(tx.taken, seq) {
 			return true
 		}
 	}
@@ -97,7 +97,7 @@ func (db *database) commit(tx *transaction) bool {
 	for _, m := range tx.claims {
 		db.claims[m] = true
 	}
-	db.aside = slices.DeleteFunc(db.aside, func(r row) bool { return r.seq == tx.taken })
+	db.aside = slices.DeleteFunc(db.aside, func(r row) bool { return slices.Contains(tx.taken, r.seq) })
 	for _, r := range tx.stored {
 		db.lastSeq++
 		r.seq = db.lastSeq

@@ -1,9 +1,11 @@
 package schedule_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -62,6 +64,15 @@ type instance struct {
 	workers    [2]worker
 	waits      []schedule.Wait[item]
 	assignment *assignment
+	gate       func(*job) string
+}
+
+func (in *instance) readPauses(ofType, ofAll bool) {
+	if in.gate = nil; ofType {
+		in.gate = func(j *job) string { return []string{"pause", "", ""}[j.Item.n%3] }
+	}
+	in.scheduler.Pause(ofAll)
+	in.scheduler.SetGate(in.gate)
 }
 
 type worker struct {
@@ -80,6 +91,9 @@ type world struct {
 	policy    state.Policy
 	now       time.Time
 	faults    bool
+	broken    error
+	// paused says that an operator has paused the type of every third message.
+	paused bool
 }
 
 func simulate(seed uint64) error {
@@ -103,7 +117,7 @@ func simulate(seed uint64) error {
 			w.fault()
 		}
 		w.step()
-		if err := w.db.check(w.log); err != nil {
+		if err := cmp.Or(w.broken, w.db.check(w.log)); err != nil {
 			return err
 		}
 		if !w.faults && w.db.place == len(w.log) && len(w.db.aside) == 0 {
@@ -116,7 +130,9 @@ func simulate(seed uint64) error {
 func (w *world) oneIn(n int) bool { return w.IntN(n) == 0 }
 
 func (w *world) fault() {
-	switch w.IntN(5) {
+	switch w.IntN(6) {
+	case 5:
+		w.paused = !w.paused
 	case 0:
 		w.db.standby = w.db.clone()
 	case 1:
@@ -141,7 +157,7 @@ func (w *world) restart(i int) {
 			delete(w.db.open, old.workers[k].tx)
 		}
 	}
-	s := schedule.New[item](w.policy)
+	s := schedule.New[item](w.policy, 2+w.IntN(2))
 	w.instances[i] = &instance{scheduler: s, classes: [2]*schedule.Class[item]{s.NewClass(1 + w.IntN(8)), s.NewClass(1 + w.IntN(2))}}
 }
 
@@ -169,6 +185,7 @@ func (w *world) step() {
 	case 2:
 		w.checkpoint()
 	case 3: // a poll
+		in.readPauses(w.faults && w.paused, w.faults && w.oneIn(20))
 		for key := range keys {
 			if r := w.db.oldest(key); r != nil && !r.parked {
 				in.scheduler.AddDue("", strconv.Itoa(key))
@@ -196,7 +213,9 @@ func (w *world) deliver(in *instance) {
 	a := in.assignment
 	for n := 1 + w.IntN(6); a != nil && n > 0 && a.next < len(w.log); n-- {
 		m := w.log[a.next]
-		in.scheduler.Add("", strconv.Itoa(m.key), &job{Item: item{message: m, offset: a.next, from: a, epoch: a.epoch}, Class: in.classes[m.n/4%2], Delivery: a.ctx})
+		in.scheduler.Add("", strconv.Itoa(m.key), &job{Item: item{message: m, offset: a.next, from: a, epoch: a.epoch}, Class: in.classes[m.n/4%2], Delivery: a.ctx,
+			Bytes: w.IntN(2) << 20, // so that some queues count as long, and their keys as busy
+		})
 		a.next++
 	}
 }
@@ -220,13 +239,18 @@ func (w *world) work(in *instance, k *worker) {
 	case !k.busy:
 		in.scheduler.Take(b, w.now)
 		k.busy = len(b.Jobs) > 0
+		for _, j := range b.Jobs {
+			if in.gate != nil && in.gate(j) != "" && (j.State == state.Queued || j.State == state.Loaded) {
+				w.broken = fmt.Errorf("Pause: %v was taken to be run", j.Item.message)
+			}
+		}
 		return
 	case k.tx != nil:
 		w.finish(k)
 	case w.faults && w.oneIn(20):
 		b.Failed(state.Failed{Cause: state.Outage + state.Cause(w.IntN(2))}, nil, false)
 	default:
-		if w.begin(k) {
+		if w.begin(in, k) {
 			return
 		}
 	}
@@ -242,10 +266,15 @@ func (w *world) work(in *instance, k *worker) {
 }
 
 // begin reports whether the worker keeps its batch, to wait for a claim or to go on to its commit.
-func (w *world) begin(k *worker) (keeps bool) {
+func (w *world) begin(in *instance, k *worker) (keeps bool) {
 	b, first, tx := &k.batch, k.batch.Jobs[0], &transaction{}
-	if first.State != state.Queued && first.State != state.Failing {
-		return w.beginRow(k, first)
+	if first.Delivery == nil {
+		return w.beginRows(in, k)
+	}
+	if first.Refused() && w.oneIn(2) {
+		if b.Tell(first, state.RoomForKey{}); first.State != state.Failing {
+			return false
+		}
 	}
 	if slices.ContainsFunc(b.Jobs, func(j *job) bool { return w.db.mustWait(j.Item.message) }) {
 		return true
@@ -268,28 +297,55 @@ func (w *world) begin(k *worker) (keeps bool) {
 	return true
 }
 
-func (w *world) beginRow(k *worker, j *job) (keeps bool) {
-	b := &k.batch
-	key, _ := strconv.Atoi(j.Key().Key)
-	r := w.db.oldest(key)
+func (w *world) beginRows(in *instance, k *worker) (keeps bool) {
+	b, first := &k.batch, k.batch.Jobs[0]
+	// Like PostgreSQL, this finds a row by its number, and does not ask whether it is the oldest.
+	find := func(j *job) int { return slices.Index(w.db.aside, j.Item.row) }
+	changed := func(j *job) bool { return find(j) < 0 || j.Item.epoch != w.db.epoch || w.db.locked(j.Item.row.seq) }
 	switch {
-	case r == nil || r.parked:
-	case j.State == state.Due:
-		j.Item = item{message: r.message, row: *r, epoch: w.db.epoch}
-		b.Tell(j, state.RowRead{Attempts: r.attempts})
-		return false
-	case *r != j.Item.row || j.Item.epoch != w.db.epoch || w.db.locked(r.seq):
-	case j.State == state.FailingAgain:
-		r.attempts, r.parked = j.Attempts, j.Verdict.Park
+	case first.State == state.Due:
+		if w.load(in, b) {
+			return false
+		}
+	case slices.ContainsFunc(b.Jobs, changed):
+	case first.State == state.FailingAgain:
+		r := &w.db.aside[find(first)]
+		r.attempts, r.parked = first.Attempts, first.Verdict.Park
 		b.Committed()
 		return false
 	default:
-		k.tx = &transaction{taken: r.seq}
+		k.tx = &transaction{}
+		for _, j := range b.Jobs {
+			k.tx.taken = append(k.tx.taken, j.Item.row.seq)
+		}
 		w.db.open[k.tx] = true
 		return b.Claimed(func(int) state.Claimed { return state.Claimed{} }, w.now)
 	}
-	b.Tell(j, state.RowGone{})
+	b.Tell(first, state.RowGone{})
 	return false
+}
+
+// load reads the rows of a Due job's key, and reports whether any may run.
+func (w *world) load(in *instance, b *schedule.Batch[item]) bool {
+	key, _ := strconv.Atoi(b.Jobs[0].Key().Key)
+	bookmark, most := b.Jobs[0].RowsWanted()
+	after, _ := bookmark.(item)
+	var jobs []*job
+	for _, r := range w.db.aside {
+		if r.key != key || after.epoch == w.db.epoch && r.seq <= after.row.seq {
+			continue
+		}
+		if r.parked || len(jobs) == most {
+			break
+		}
+		j := &job{Item: item{message: r.message, row: r, epoch: w.db.epoch}, Class: in.classes[r.n/4%2]}
+		b.Tell(j, state.RowRead{Attempts: r.attempts})
+		jobs = append(jobs, j)
+	}
+	if len(jobs) > 0 {
+		b.Loaded(jobs, jobs[len(jobs)-1].Item)
+	}
+	return len(jobs) > 0
 }
 
 // finish runs the handlers and commits.

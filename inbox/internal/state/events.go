@@ -23,9 +23,19 @@ type (
 		// TooOld says that an earlier claim of it may have been cleaned up.
 		TooOld bool
 		// RowsAhead counts its key's rows in inbox_aside. KeyFull says that no more may join them.
-		RowsAhead int
-		KeyFull   bool
+		// Gated says that the oldest of them waits at a gate.
+		RowsAhead      int
+		KeyFull, Gated bool
 	}
+
+	// NotYet says that it may not run until a gate opens, as at the end of a pause.
+	NotYet struct{ Gate string }
+
+	// KeyBusy says that it is in a long, slow queue, which keeps other keys' messages at the source.
+	KeyBusy struct{}
+
+	// KeyAside says that the message before it has just gone to inbox_aside, so that it will probably be held.
+	KeyAside struct{}
 
 	// ParkedBefore says that a mismatch with this very payload has been parked already.
 	ParkedBefore struct{}
@@ -36,7 +46,10 @@ type (
 		Chance Chance
 	}
 
-	// RowRead says that the oldest row of the key is due, and has been read.
+	// RoomForKey says that inbox_aside has room again, after TooManyKeys.
+	RoomForKey struct{}
+
+	// RowRead says that a row of the key is due, like all before it, and has been read.
 	RowRead struct {
 		Attempts int
 		Forced   bool
@@ -69,6 +82,10 @@ func (Unusable) event()     {}
 func (Unwanted) event()     {}
 func (Filtered) event()     {}
 func (Claimed) event()      {}
+func (NotYet) event()       {}
+func (KeyBusy) event()      {}
+func (KeyAside) event()     {}
+func (RoomForKey) event()   {}
 func (ParkedBefore) event() {}
 func (TooManyKeys) event()  {}
 func (RowRead) event()      {}

@@ -65,7 +65,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 		delay = max(*e.RetryAfter, minDelay)
 	} else {
 		if p.Attempts++; e.Permanent || p.Attempts >= policy.MaxAttempts {
-			p.sendAside(Verdict{Reason: e.Reason, Park: true, hopeless: e.Permanent})
+			p.sendAside(Verdict{Reason: e.Reason, Park: true, byHandler: true, hopeless: e.Permanent})
 			return
 		}
 		delay = backOff(policy.RetryDelay, 3, p.Attempts, max(maxDelay, policy.RetryDelay), e.Chance)
@@ -73,7 +73,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 	if p.Tries < quickTries && delay <= quickWait {
 		p.Wait = delay
 	} else {
-		p.sendAside(Verdict{Reason: e.Reason, Delay: delay})
+		p.sendAside(Verdict{Reason: e.Reason, Delay: delay, byHandler: true})
 	}
 }
 

@@ -35,6 +35,22 @@ func Next(p Progress, event Event, policy *Policy) Progress {
 		}
 	case Claimed:
 		p.claimed(e, policy)
+	case NotYet:
+		p.notYet(e)
+	case KeyBusy:
+		if p.State == Queued {
+			p.State, p.Verdict = Deferring, Verdict{Busy: true}
+		}
+	case KeyAside:
+		if p.State == Queued {
+			p.State = Deferring
+		}
+	case RoomForKey:
+		// Room often means that an operator has mended the cause and retried what was
+		// parked. A verdict from before that would park the message for nothing.
+		if p.Verdict.byHandler {
+			p.tryAgainForFree()
+		}
 	case ParkedBefore:
 		p.IfCommitted = Mismatch
 	case TooManyKeys:
@@ -42,6 +58,9 @@ func Next(p Progress, event Event, policy *Policy) Progress {
 	case RowRead:
 		// A row's waits are kept in PostgreSQL, where other instances see them, so it gets no quick tries.
 		p = Progress{State: Loaded, Attempts: e.Attempts, forced: e.Forced, Tries: quickTries}
+		if e.Attempts > 0 {
+			p.ShareLimit = 1
+		}
 	case RowGone:
 		p.State = Idle
 	case Committed:
@@ -84,10 +103,11 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 		return
 	}
 
+	p.Uncapped = e.Gated || p.Verdict.Gate != ""
 	switch {
 	case !ownTurn && (p.State == Failing || p.State == FailingAgain):
 		// It has just got its verdict. IfCommitted is not final, so this transaction rolls back.
-	case e.KeyFull:
+	case e.KeyFull && !p.Uncapped:
 		p.Wait, p.StoppedBy, p.ShareLimit = CapWait, MaxHeldPerKey, 1
 	case ownTurn && p.Verdict.Park:
 		p.IfCommitted = Parked
@@ -95,6 +115,10 @@ func (p *Progress) claimed(e Claimed, policy *Policy) {
 		p.IfCommitted = Postponed
 	case e.RowsAhead > 0:
 		p.IfCommitted = Held
+	case p.Verdict.Gate != "" || p.Verdict.Busy:
+		p.IfCommitted = Held
+	case p.State == Deferring:
+		p.State = Queued // its key's rows have gone meanwhile
 	default:
 		p.IfCommitted = Applied
 	}
@@ -121,8 +145,24 @@ func (p *Progress) refused(e TooManyKeys) {
 		p.refusals++
 	}
 	if !p.Verdict.hopeless && e.Now.Sub(p.refusedAt) >= max(p.Verdict.Delay, backOff(CapWait, 2, p.refusals, time.Minute, e.Chance)) {
-		p.Attempts = max(0, p.Attempts-1)
-		p.requeue()
+		p.tryAgainForFree()
+	}
+}
+
+func (p *Progress) tryAgainForFree() {
+	p.Attempts = max(0, p.Attempts-1)
+	p.requeue()
+}
+
+// notYet sends a message to wait at a gate. One that has failed is stored with that
+// verdict first, and meets the gate when it is due again.
+func (p *Progress) notYet(e NotYet) {
+	switch p.State {
+	case Queued, Deferring:
+		p.State, p.Verdict = Deferring, Verdict{Gate: e.Gate}
+	case Loaded:
+		p.sendAside(Verdict{Gate: e.Gate})
+	default:
 	}
 }
 

@@ -13,6 +13,13 @@
 //     there starts a new one. What must last needs a column, written through
 //     inboxstore.Status and read back through inboxstore.Row and [RowRead]. An
 //     operator's retry resets the attempts in SQL, in inboxstore.Operator.Retry.
+//
+// # Adding a reason to wait
+//
+// A message that may not run yet waits in memory if that is brief (Progress.Wait),
+// and otherwise in inbox_aside: until a time (Verdict.Delay), or until a gate opens
+// ([NotYet]). A pause is a gate. Another kind needs a name from the function that
+// inbox/pause.go gives the scheduler, and a condition in inboxstore's openGatesSQL.
 package state
 
 import "time"
@@ -25,11 +32,13 @@ const (
 	Queued State = iota
 	// Failing is to be claimed, and then stored in inbox_aside with its Verdict.
 	Failing
-	// Due stands for the oldest row of a key in inbox_aside, which is to be read.
+	// Deferring is to be claimed, and then stored in inbox_aside without having run.
+	Deferring
+	// Due stands for the oldest rows of a key in inbox_aside, which are to be read.
 	Due
-	// Loaded is that row, which is to be taken out of the table and handled.
+	// Loaded is such a row, which is to be taken out of the table and handled.
 	Loaded
-	// FailingAgain is that row, which is to be updated with its Verdict.
+	// FailingAgain is such a row, which is to be updated with its Verdict.
 	FailingAgain
 
 	// Idle is the first of the final states: the key has no row that may run now.
@@ -46,7 +55,7 @@ const (
 	Mismatch
 	// Parked is in inbox_aside, and waits for an operator.
 	Parked
-	// Held is in inbox_aside, behind an older message of its key.
+	// Held is in inbox_aside, behind an older message of its key or because it was deferred.
 	Held
 	// Ignored is of a type that the consumer does not want.
 	Ignored
@@ -56,7 +65,7 @@ const (
 )
 
 var names = [Count]string{
-	"queued", "failing", "due", "loaded", "failing again",
+	"queued", "failing", "deferring", "due", "loaded", "failing again",
 	"idle", "rewound", "postponed", "applied", "duplicate", "mismatch", "parked", "held", "ignored",
 }
 
@@ -74,14 +83,15 @@ type Progress struct {
 	// IfCommitted is the final state that the open transaction will give it.
 	// Between transactions, and where it must be rolled back, it is not final.
 	IfCommitted State
-	// Verdict belongs to the states Failing and FailingAgain.
+	// Verdict belongs to the states Failing, Deferring and FailingAgain.
 	Verdict Verdict
 
-	// Wait is how long its key must wait before the next step. Whatever means
-	// "this may not run yet" is expressed here.
+	// Wait is how long its key must wait in memory before the next step.
 	Wait time.Duration
 	// StoppedBy is the cap that is the reason for Wait, if one is.
 	StoppedBy Cap
+	// Uncapped says that the last claim found it at a gate or behind one, where no cap applies.
+	Uncapped bool
 	// ShareLimit, if set, is the most messages that it may share a transaction with.
 	ShareLimit int
 
@@ -112,6 +122,13 @@ type Verdict struct {
 	// Mismatch says that it has been, with another payload.
 	Mismatch bool
 
+	// Gate and Busy are for a message that has not failed. Gate names what must open
+	// before it may run. Busy says that its key has too long a queue to keep in memory.
+	Gate string
+	Busy bool
+
+	// byHandler says that its handler gave this verdict, and may give another later.
+	byHandler bool
 	// hopeless says that running the handler again cannot help. Without it, a message
 	// that MaxFailingKeys keeps out goes back to its handler, even if Park is set.
 	hopeless bool
