@@ -19,8 +19,8 @@ type Finding struct {
 	// Level is "ok", "warning" (a risk) or "error" (events do not flow).
 	Level string `json:"level"`
 	// Check is "connection", "migrations", "durability", "privileges",
-	// "sequence", "relay", "parked", "consumer", "anomalies", "kafka", "topic", "replication", "size" or
-	// "retention".
+	// "sequence", "relay", "parked", "consumer", "anomalies", "forecast",
+	// "kafka", "topic", "replication", "size" or "retention".
 	Check  string `json:"check"`
 	Detail string `json:"detail"`
 	// Fix says how to mend a warning or an error.
@@ -41,6 +41,9 @@ type DoctorOptions struct {
 	// none of the Admin's databases. The default is the inbox's, 90 days; a
 	// negative value means for good.
 	InboxRetention time.Duration
+	// OutboxRetention is the relay's Config.Retention, for the forecast of the
+	// outbox's size. The default is the relay's, 7 days; a negative value means for good.
+	OutboxRetention time.Duration
 	// MaxEventBytes is the producers' limit. The default is the outbox's, 1,000,000.
 	MaxEventBytes int
 	// Topics are checked besides those of recent events and of the consumers.
@@ -74,6 +77,7 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			{"privileges", a.checkPrivileges},
 			{"sequence", a.checkSequences},
 			{"relay", a.checkFlow},
+			{"forecast", func(ctx context.Context) ([]Finding, error) { return a.forecastSizes(ctx, d.OutboxRetention) }},
 			{"topic", func(ctx context.Context) (_ []Finding, err error) {
 				topics, consumers, err = a.topicsInUse(ctx)
 				return nil, err

@@ -92,6 +92,10 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	if len(c.Topics) == 0 {
 		return ReconcileReport{}, invalid("consumer %.80q reads no topic, so there is nothing to compare: give one that runs on a source", r.Consumer)
 	}
+	server, err := a.own.outbox().ServerStarted(ctx)
+	if err != nil {
+		return ReconcileReport{}, err
+	}
 	run := &reconciler{Admin: a, ReconcileOptions: r, inbox: c}
 	if err := run.measureInFlight(ctx); err != nil {
 		return ReconcileReport{}, err
@@ -104,7 +108,7 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 	})
 	if err == nil && r.Repair {
 		// What is in flight may be the copies of an earlier repair whose commit was not confirmed.
-		err = a.own.AwaitStandby(ctx)
+		err = a.own.outbox().AwaitStandby(ctx, server)
 	}
 	return run.report, err
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -248,6 +249,32 @@ func TestBatchesAreBoundedByBytes(t *testing.T) {
 	r.startWith(r.pool, out, relay.Config{})
 	testenv.Eventually(t, "the events", func() bool { return out.events.Load() == 40 })
 	require.Less(t, out.largest.Load(), int64(5<<20))
+}
+
+func TestOrderedWhereLargeEventsLieAmongSmallOnes(t *testing.T) {
+	t.Parallel()
+	padding := strings.Repeat("x", 100_000)
+	for name, enlarge := range map[string]func(*outbox.Event){
+		"a payload":                func(e *outbox.Event) { e.Payload = append([]byte(padding), e.Payload...) },
+		"headers that shrink well": func(e *outbox.Event) { e.Headers = map[string]string{"padding": padding} },
+	} {
+		for _, large := range []int{0, 2} {
+			t.Run(fmt.Sprint(name, " at ", large), func(t *testing.T) {
+				t.Parallel()
+				r := newRig(t)
+				events := []outbox.Event{named("t", "a1"), named("t", "a2"), named("t", "a3"), named("t", "a4")}
+				enlarge(&events[large])
+				events[1].Payload = []byte{}
+				r.commitEvents(events...)
+				r.start()
+				r.awaitStored()
+				require.Len(t, r.out.all(), len(events))
+				for i, m := range r.out.all() {
+					require.Equal(t, []any{string(events[i].Payload), events[i].Headers["padding"]}, []any{string(m.Payload), m.Metadata["padding"]})
+				}
+			})
+		}
+	}
 }
 
 func TestSchemasAreSeparateWhateverTheSearchPath(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/safe"
 )
 
@@ -12,13 +13,14 @@ func (a *app) doctorCommand() *cobra.Command {
 	var settings admin.DoctorOptions
 	var strict bool
 	inboxRetention := duration{Duration: 90 * day, mayBeForever: true}
+	outboxRetention := duration{Duration: 7 * day, mayBeForever: true}
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check the set-up, and say how to mend it",
 		Long: `Check connections, migrations, privileges, the sequence, and each topic's
-replication, size limit and retention, and report the problems that status does.
-It changes nothing. Run it with the relay's own settings. It exits 3 on an error,
-or with --strict on a warning.`,
+replication, size limit and retention, report the problems that status does, and
+forecast the tables' size. It changes nothing. Run it with the relay's own
+settings. It exits 3 on an error, or with --strict on a warning.`,
 		Example: "  relay doctor --topic orders --inbox-retention 30d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -26,7 +28,7 @@ or with --strict on a warning.`,
 			if err != nil {
 				return err
 			}
-			settings.InboxRetention = inboxRetention.Duration
+			settings.InboxRetention, settings.OutboxRetention = inboxRetention.Duration, outboxRetention.Duration
 			findings := operations.Doctor(cmd.Context(), settings)
 			if err := cmd.Context().Err(); err != nil {
 				return err
@@ -52,6 +54,8 @@ or with --strict on a warning.`,
 	flags := cmd.Flags()
 	flags.StringSliceVar(&settings.Topics, "topic", nil, "also check this topic; may be repeated")
 	flags.Var(&inboxRetention, "inbox-retention", "how long claims stay, or forever, for topics with no consumer in the databases given")
+	flags.Var(&outboxRetention, "retention", "how long the relay keeps published events, or forever, for the forecast of the outbox's size")
+	flagenv.Bind(flags, "retention", "PGONCE_RETENTION")
 	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
 	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
 	connections.bindConsumers(flags)

@@ -182,12 +182,6 @@ func (s DB) Change(ctx context.Context, sql string, args pgx.NamedArgs, locks ..
 	return n, nil
 }
 
-// AwaitStandby returns once the synchronous standby has all that was read before.
-func (s DB) AwaitStandby(ctx context.Context) error {
-	_, err := s.Change(ctx, `SELECT 0`, nil)
-	return err
-}
-
 // Time scans a timestamp in UTC, and NULL or infinity as the zero time.
 func Time(into *time.Time) pgtype.TimestamptzScanner { return instant{into} }
 

@@ -14,7 +14,7 @@ import (
 // ErrLeaseLost says that an operation of a [Lease] did nothing, because its term is over.
 var ErrLeaseLost = errors.New("another relay has taken the lease, or the database was rewound")
 
-// Lease is one term of one relay. Only Checkpoint changes it.
+// Lease is one term of one relay. Only Checkpoint and Read change it.
 type Lease struct {
 	store    *Store
 	holder   string
@@ -24,6 +24,8 @@ type Lease struct {
 	Term int64
 	// Revision counts the checkpoints. It and mark are as last stored.
 	Revision, mark int64
+	// sawLarge is when Read, to which it belongs, last met a large event.
+	sawLarge time.Time
 }
 
 // inTerm is a CTE that has a row while the term $2 of the holder $1 lasts.

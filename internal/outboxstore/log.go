@@ -43,6 +43,20 @@ var readGapsSQL = withinBytes(`
 var readTailSQL = withinBytes(`
 	SELECT * FROM {schema}.outbox WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`)
 
+// Summing sizes, as withinBytes does, is a third of PostgreSQL's work for a read.
+// Most outboxes have only small events, of which a whole batch fits anyway. So this
+// statement keeps no sum, and bounds each event instead: one over $2 bytes comes
+// with a NULL payload. The read ends before it, and later ones use readTailSQL.
+const (
+	isSmall          = `octet_length(o.payload) + coalesce(pg_column_size(o.headers), 0) <= $2::bigint AND pg_column_compression(o.headers) IS NULL`
+	readSmallTailSQL = `
+	SELECT ` + wire.Attributes + `, CASE WHEN ` + isSmall + ` THEN o.headers::text END, CASE WHEN ` + isSmall + ` THEN o.payload END
+	FROM {schema}.outbox AS o WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`
+)
+
+// expectLargeFor is how long reads use readTailSQL after the last large event.
+const expectLargeFor = 5 * time.Second
+
 // withinBytes cuts rows, in position order, after the one that fills $2 bytes.
 func withinBytes(rows string) string {
 	return `SELECT ` + wire.Columns + ` FROM (
@@ -68,21 +82,27 @@ func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func
 	// One variable, since each would be allocated by itself.
 	var r struct {
 		LogPage
-		inTerm        bool
-		row           wire.Event
-		events, bytes int
+		inTerm, cutShort bool
+		row              wire.Event
+		events, bytes    int
 	}
+	smallBytes, fields := limit.Bytes/max(limit.Events, 1), r.row.Fields()
 	// Each of the two statements keeps to the limit, but they must do so together.
 	collect := func(rows pgx.Rows) error {
-		_, err := pgx.ForEachRow(rows, r.row.Fields(), func() error {
-			if !r.Full {
+		for !r.Full && rows.Next() {
+			if err := rows.Scan(fields...); err != nil {
+				return err
+			}
+			if r.cutShort = r.row.Payload == nil; r.cutShort || r.row.Size() > smallBytes {
+				l.sawLarge = time.Now()
+			}
+			if !r.cutShort {
 				each(&r.row)
 				r.events, r.bytes = r.events+1, r.bytes+r.row.Size()
-				r.Full = r.events >= limit.Events || r.bytes >= limit.Bytes
 			}
-			return nil
-		})
-		return err
+			r.Full = r.cutShort || r.events >= limit.Events || r.bytes >= limit.Bytes
+		}
+		return nil
 	}
 	s := l.store
 	var err error
@@ -97,12 +117,17 @@ func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func
 			}
 			b.Queue(s.readGaps, limit.Events, limit.Bytes, firsts, lasts).Query(collect)
 		}
-		if q.Tail {
+		if q.Tail && time.Since(l.sawLarge) < expectLargeFor {
 			b.Queue(s.readTail, limit.Events, limit.Bytes, q.Mark).Query(collect)
+		} else if q.Tail {
+			b.Queue(s.readSmallTail, limit.Events, smallBytes, q.Mark).Query(collect)
 		}
 	})
 	if err == nil && !r.inTerm {
 		err = ErrLeaseLost
+	}
+	if err == nil && r.cutShort && r.events == 0 {
+		return l.Read(ctx, q, limit, each)
 	}
 	return r.LogPage, err
 }

@@ -81,3 +81,19 @@ func (s *Store) readDurable(ctx context.Context, queue func(*pgx.Batch)) error {
 	}
 	return s.AwaitStandby(ctx, server)
 }
+
+// ServerStarted tells the server that answers now from any that replaces it.
+func (o Operator) ServerStarted(ctx context.Context) (started string, err error) {
+	err = o.DB.Row(ctx, `SELECT `+serverStarted, nil, &started)
+	return started, err
+}
+
+// AwaitStandby is [Store.AwaitStandby] for all that an operator has read since
+// [Operator.ServerStarted] gave started.
+func (o Operator) AwaitStandby(ctx context.Context, started string) error {
+	same, err := o.DB.Change(ctx, `SELECT (`+serverStarted+` = @started::text)::int`, pgx.NamedArgs{"started": started})
+	if err == nil && same == 0 {
+		return fmt.Errorf("%w: run this again", ErrServerChanged)
+	}
+	return err
+}

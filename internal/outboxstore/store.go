@@ -24,7 +24,7 @@ type Store struct {
 	pool   *pgxpool.Pool
 	schema schema.Name
 	// These statements run for each poll, so they are put together only once.
-	awaitPosition, readHead, readGaps, readTail, awaitStandby, checkpoint string
+	awaitPosition, readHead, readGaps, readTail, readSmallTail, awaitStandby, checkpoint string
 }
 
 // New does not connect.
@@ -32,7 +32,8 @@ func New(pool *pgxpool.Pool, name schema.Name) *Store {
 	return &Store{
 		pool: pool, schema: name,
 		awaitPosition: name.SQL(awaitPositionSQL), readHead: name.SQL(readHeadSQL), readGaps: name.SQL(readGapsSQL),
-		readTail: name.SQL(readTailSQL), awaitStandby: name.SQL(awaitStandbySQL), checkpoint: name.SQL(checkpointSQL),
+		readTail: name.SQL(readTailSQL), readSmallTail: name.SQL(readSmallTailSQL),
+		awaitStandby: name.SQL(awaitStandbySQL), checkpoint: name.SQL(checkpointSQL),
 	}
 }
 

@@ -35,8 +35,10 @@ const (
 const Tombstone = "pgonce_tombstone"
 
 // Columns selects an Event from the outbox table, named o, in Fields' order.
-const Columns = `o.position, o.id, o.created_at, o.source, o.topic, o.type, o.key, o.biz_id,
-	o.occurrence, o.content_type, o.headers::text, o.payload`
+const Columns = Attributes + `, o.headers::text, o.payload`
+
+// Attributes is Columns without the two that can be large.
+const Attributes = `o.position, o.id, o.created_at, o.source, o.topic, o.type, o.key, o.biz_id, o.occurrence, o.content_type`
 
 // NotBlank is true of the outbox row o if it is an event. Retention cannot delete
 // the row at the cursor's mark, so it empties that row instead.
