@@ -108,6 +108,10 @@ func (s aside) batch(parked bool, entries []operatordb.Entry) operatordb.Batch {
 //     messages, chosen too, could be applied before their batch came. And while
 //     messages keep failing, it would never reach the end.
 func (s aside) change(ctx context.Context, waiting bool, do func(operatordb.Batch) (int64, error)) (changed int64, err error) {
+	server, err := s.db.outbox().ServerStarted(ctx)
+	if err != nil {
+		return 0, err
+	}
 	for _, parked := range []bool{false, true} {
 		if !parked && !waiting {
 			continue
@@ -122,7 +126,7 @@ func (s aside) change(ctx context.Context, waiting bool, do func(operatordb.Batc
 		}
 	}
 	if changed == 0 { // An earlier try may have done the work, in a commit that the standby lacks.
-		err = s.db.AwaitStandby(ctx)
+		err = s.db.outbox().AwaitStandby(ctx, server)
 	}
 	return changed, err
 }

@@ -45,7 +45,6 @@ func TestDoctorForecastsTheTablesFromTheirLatestRows(t *testing.T) {
 		require.NoError(t, err, details[i])
 		size, err := strconv.ParseFloat(b.texts(`SELECT pg_total_relation_size('{schema}.` + table + `')::text`)[0], 64)
 		require.NoError(t, err)
-		t.Log(details[i], size)
 		require.InEpsilon(t, size, megabytes*1e6, 0.15, details[i])
 	}
 	for _, cost := range costs.All() {

@@ -29,6 +29,13 @@
 // bounds the events between the two. The checkpointer stores the cursor as far as
 // the senders have finished, and renews the lease with the same write.
 //
+// # When the reader reads
+//
+// With a backlog it reads on at once. Otherwise it reads when the broker has answered
+// for the last events, and then ever less often while it finds none. Between reads it
+// waits inside PostgreSQL for the sequence to move. That happens before the writer
+// commits, so it also polls while any position is handed out but not seen (wait.go).
+//
 // # When the database changes under the relay
 //
 // With a synchronous standby, a row can be visible that a failover would lose.
@@ -40,7 +47,9 @@
 // database may have been rewound, and the stored cursor with it: a new term starts
 // from that. If the stored cursor fails the check too, the sequence was reset, and
 // the relay stays unready until [Repair] has run. A mark that is stored needs no
-// row, so others may delete published events.
+// row, so others may delete published events. A sequence may also have been reset and
+// have passed the mark again while no relay looked. So each term begins with an audit
+// for new events below the mark, in statements whose cost does not grow with the outbox.
 //
 // Every relay, active or not, remembers the last event that it saw at the mark.
 // If a rewind takes that away, it says so in the log and in outbox_rewind.
