@@ -7,12 +7,11 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/pgonce/pgonce/test/bench/internal/event"
 	"github.com/pgonce/pgonce/test/bench/internal/report"
 )
-
-const backlogEvents = 300_000
 
 var peakMemory = report.Metric{Name: "peak resident memory", Unit: "MB"}
 
@@ -76,6 +75,20 @@ func (s *scope) newBacklog(ctx context.Context, create newCarrier, sh shape) (b 
 	return b, s.settle(ctx, b.db)
 }
 
+// drainer returns a contestant that drains a backlog of its own, seeded once.
+// then, if set, changes the backlog before the first round.
+func drainer(c contestant, create newCarrier, sh shape, then func(context.Context, *scope, *backlog) error) contestant {
+	var b backlog
+	c.prepare = func(ctx context.Context, s *scope) (err error) {
+		if b, err = s.newBacklog(ctx, create, sh); err == nil && then != nil {
+			err = then(ctx, s, &b)
+		}
+		return err
+	}
+	c.run = func(ctx context.Context, s *scope) ([]reading, error) { return b.drain(ctx, s) }
+	return c
+}
+
 // drain empties the backlog into Kafka, and only then reads the topic to check it.
 func (b backlog) drain(ctx context.Context, s *scope) ([]reading, error) {
 	written, err := s.newTail(ctx, b.topic)
@@ -109,7 +122,7 @@ func (b backlog) drain(ctx context.Context, s *scope) ([]reading, error) {
 	}
 	tally := event.NewTally(b.events)
 	var clock appendClock
-	err = written.read(ctx, b.format, tally, func(records int) bool { return records >= length }, func(_ int, at time.Time) { clock.add(at) })
+	err = written.read(ctx, b.format, tally, func(records int) bool { return records >= length }, func(_ int, r *kgo.Record) { clock.add(r.Timestamp) })
 	if err != nil {
 		return nil, err
 	}

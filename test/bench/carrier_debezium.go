@@ -58,12 +58,12 @@ func newDebezium(ctx context.Context, s *scope, at site) (carrier, error) {
 	return c, err
 }
 
-// needWorker starts the one Kafka Connect worker, and warms its JVM on a full backlog.
+// needWorker starts the one Kafka Connect worker. Warm-up runs must compile its code.
 func (l *lab) needWorker(ctx context.Context) error {
 	if l.worker != nil {
 		return nil
 	}
-	progress("Starting Debezium and warming it up")
+	progress("Starting Debezium")
 	worker, err := debezium.Start(ctx, l.dir, l.brokers)
 	if err != nil {
 		return err
@@ -73,13 +73,7 @@ func (l *lab) needWorker(ctx context.Context) error {
 		worker.Close()
 		return nil
 	})
-	return l.within(ctx, func(ctx context.Context, s *scope) error {
-		b, err := s.newBacklog(ctx, newDebezium, shape{events: s.drainSize(backlogEvents)})
-		if err == nil {
-			_, err = b.drain(ctx, s)
-		}
-		return err
-	})
+	return nil
 }
 
 func (*debeziumCarrier) seedSQL() string {
@@ -127,7 +121,7 @@ func (c *debeziumCarrier) start(ctx context.Context, s *scope, g goal) (func(), 
 
 	stop := s.background(ctx, func(ctx context.Context) error {
 		<-ctx.Done()
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*patience)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
 		defer cancel()
 		if err := errors.Join(s.worker.Remove(ctx, name), c.dropSlot(ctx, name)); err != nil {
 			s.log.Warn("Debezium did not stop cleanly", "error", err)

@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
+	"os/exec"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -21,8 +24,13 @@ import (
 type relayCarrier struct {
 	site
 	box *outbox.Outbox
-	// pid is the process of the relay that was started last.
-	pid int
+	// ownProcess keeps the relay out of this process even in a run that is profiled.
+	ownProcess bool
+	// brokers, if set, are the relay's own addresses for the scope's cluster.
+	brokers []string
+	// pid and adminAddr are those of the relay that was started last.
+	pid       int
+	adminAddr string
 }
 
 func newRelay(_ context.Context, _ *scope, at site) (carrier, error) { return relayAt(at) }
@@ -54,7 +62,7 @@ func (c *relayCarrier) start(ctx context.Context, s *scope, _ goal) (func(), err
 	if err != nil {
 		return nil, err
 	}
-	if s.profile != "" {
+	if s.profile != "" && !c.ownProcess {
 		return c.startInProcess(ctx, s)
 	}
 	process, err := c.startProcess(s)
@@ -74,9 +82,45 @@ func (c *relayCarrier) start(ctx context.Context, s *scope, _ goal) (func(), err
 }
 
 func (c *relayCarrier) startProcess(s *scope) (*stack.Process, error) {
+	brokers := c.brokers
+	if brokers == nil {
+		brokers = s.brokers
+	}
+	c.adminAddr = stack.FreeAddr()
 	return stack.StartProcess(stack.Command{Path: s.relay, Args: []string{"run"}, Env: []string{
-		"DATABASE_URL=" + c.db.url, "KAFKA_BROKERS=" + strings.Join(s.brokers, ","), "ADMIN_ADDR=" + stack.FreeAddr(),
+		"DATABASE_URL=" + c.db.url, "KAFKA_BROKERS=" + strings.Join(brokers, ","), "ADMIN_ADDR=" + c.adminAddr,
 	}})
+}
+
+// fetch reads a page from the relay's admin address, and returns its length.
+func (c *relayCarrier) fetch(ctx context.Context, path string) (int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+c.adminAddr+path, nil)
+	if err != nil {
+		return 0, err
+	}
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode != http.StatusOK {
+		return 0, fmt.Errorf("GET %s: %s", path, response.Status)
+	}
+	return io.Copy(io.Discard, response.Body)
+}
+
+// operate runs a command of the relay binary on a database, as an operator would.
+func (s *scope) operate(ctx context.Context, db *database, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	command := exec.CommandContext(ctx, s.relay, args...)
+	command.Env = []string{"DATABASE_URL=" + db.url, "KAFKA_BROKERS=" + strings.Join(s.brokers, ",")}
+	if out, err := command.CombinedOutput(); err != nil {
+		return fmt.Errorf("relay %s: %w\n%s", strings.Join(args, " "), err, out)
+	}
+	return nil
 }
 
 // startInProcess runs the relay, set up as in the binary, where the profiler sees it.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -95,7 +96,7 @@ func inBatches(config inbox.Config) consumer {
 }
 
 func (s *scope) startInbox(ctx context.Context, db *database, topic string, config inbox.Config, register func(*inbox.Inbox)) error {
-	config.Consumer, config.Logger = consumerName, s.log
+	config.Consumer, config.Logger = consumerName, cmp.Or(config.Logger, s.log)
 	in, err := inbox.New(db.Pool, config)
 	if err != nil {
 		return err
@@ -151,17 +152,28 @@ type consumption struct {
 	db      *database
 	consume consumer
 	events  int
-	// newID makes the biz IDs, which are new in every run.
+	// newID makes the biz IDs.
 	newID func() string
 	// keepClaims leaves the inbox as it is, instead of emptying it afterwards.
+	// Each round then needs messages of its own. Otherwise all read one topic.
 	keepClaims bool
+	topic      string
+}
+
+// as returns the contestant that runs c.
+func (c consumption) as(who contestant) contestant {
+	who.run = c.run
+	if !c.keepClaims {
+		who.prepare = c.fillTopic
+	}
+	return who
 }
 
 func newULID() string { return ulid.Make().String() }
 
 // run times the consumer from its first handler's call to its last commit, which
 // leaves out joining the group.
-func (c consumption) run(ctx context.Context, s *scope) ([]reading, error) {
+func (c *consumption) run(ctx context.Context, s *scope) ([]reading, error) {
 	sh, err := c.prepare(ctx, s)
 	if err != nil {
 		return nil, err
@@ -189,7 +201,7 @@ func (c consumption) run(ctx context.Context, s *scope) ([]reading, error) {
 	return []reading{{messageRate, float64(c.events) / ended.Sub(sh.began()).Seconds()}}, nil
 }
 
-func (c consumption) prepare(ctx context.Context, s *scope) (sh *shop, err error) {
+func (c *consumption) prepare(ctx context.Context, s *scope) (sh *shop, err error) {
 	sh = &shop{db: c.db, tally: event.NewTally(c.events), began: sync.OnceValue(time.Now)}
 	reset := []string{
 		`TRUNCATE stock, processed`,
@@ -198,26 +210,36 @@ func (c consumption) prepare(ctx context.Context, s *scope) (sh *shop, err error
 	}
 	if !c.keepClaims {
 		// Emptied afterwards, the table gives autovacuum nothing to do in another's run.
-		s.onExit(func(ctx context.Context) error { return c.db.execAll(ctx, `TRUNCATE pgonce.inbox, processed`) })
+		s.onExit(func(ctx context.Context) error {
+			return c.db.execAll(ctx, `TRUNCATE pgonce.inbox, pgonce.inbox_place, processed`)
+		})
 	}
 	if err := c.db.execAll(ctx, reset...); err != nil {
 		return nil, err
 	}
-	if sh.topic, err = s.newTopic(ctx); err != nil {
-		return nil, err
+	if c.keepClaims {
+		if err := c.fillTopic(ctx, s); err != nil {
+			return nil, err
+		}
+	}
+	sh.topic = c.topic
+	return sh, c.db.fillPool(ctx)
+}
+
+func (c *consumption) fillTopic(ctx context.Context, s *scope) (err error) {
+	if c.topic, err = s.newTopic(ctx); err != nil {
+		return err
 	}
 	p, err := s.newProducer()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	for id := range c.events {
-		p.send(ctx, &wire.Event{
-			ID: newULID(), Time: time.Now(), Source: source, Topic: sh.topic, Type: eventType,
-			Key: keyOf(id), BizID: c.newID(), Payload: s.format.Payload(id),
-		})
+		p.send(ctx, s.newEvent(c.topic, keyOf(id), c.newID(), id))
 	}
-	if err := p.flush(ctx); err != nil {
-		return nil, err
-	}
-	return sh, c.db.fillPool(ctx)
+	return p.flush(ctx)
+}
+
+func (l *lab) newEvent(topic, key, bizID string, id int) *wire.Event {
+	return &wire.Event{ID: newULID(), Time: time.Now(), Source: source, Topic: topic, Type: eventType, Key: key, BizID: bizID, Payload: l.format.Payload(id)}
 }

@@ -16,9 +16,20 @@ type database struct {
 	name, url string
 }
 
-// newDatabase returns a database with pgonce's schema and whatever the
-// statements create. Dropping it, when the scope ends, causes a checkpoint.
-func (s *scope) newDatabase(ctx context.Context, statements ...string) (db *database, err error) {
+// newDatabase returns a database with pgonce's schema and whatever the statements create.
+func (s *scope) newDatabase(ctx context.Context, statements ...string) (*database, error) {
+	db, err := s.newEmptyDatabase(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := migrations.Apply(ctx, db.Pool, migrations.Config{}); err != nil {
+		return nil, err
+	}
+	return db, db.execAll(ctx, statements...)
+}
+
+// newEmptyDatabase returns a database that is dropped when the scope ends, which causes a checkpoint.
+func (s *scope) newEmptyDatabase(ctx context.Context) (db *database, err error) {
 	db = &database{name: s.newName()}
 	if db.url, err = s.postgres.CreateDatabase(ctx, db.name); err != nil {
 		return nil, err
@@ -26,13 +37,8 @@ func (s *scope) newDatabase(ctx context.Context, statements ...string) (db *data
 	s.onExit(func(ctx context.Context) error {
 		return stack.DropDatabase(ctx, s.postgres.AdminURL("postgres"), db.name)
 	})
-	if db.Pool, err = s.connect(ctx, db.url); err != nil {
-		return nil, err
-	}
-	if err := migrations.Apply(ctx, db.Pool, migrations.Config{}); err != nil {
-		return nil, err
-	}
-	return db, db.execAll(ctx, statements...)
+	db.Pool, err = s.connect(ctx, db.url)
+	return db, err
 }
 
 func (s *scope) connect(ctx context.Context, url string) (*pgxpool.Pool, error) {
@@ -59,6 +65,14 @@ func (db *database) execAll(ctx context.Context, statements ...string) error {
 		}
 	}
 	return nil
+}
+
+// counter returns a function for await, which counts the rows of a table, with any WHERE clause.
+func (db *database) counter(ctx context.Context, from string) func() (int, error) {
+	return func() (rows int, err error) {
+		err = db.QueryRow(ctx, "SELECT count(*) FROM "+from).Scan(&rows)
+		return rows, err
+	}
 }
 
 // fillPool opens every connection, so that no timed part pays for a login.

@@ -14,7 +14,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/twmb/franz-go/pkg/kadm"
-	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/kafka"
@@ -99,12 +98,9 @@ func (l *lab) start(ctx context.Context, root *scope) (err error) {
 		return err
 	}
 	root.onExit(func(context.Context) error { return cluster.Close() })
-	l.brokers = cluster.Brokers()
-	client, err := root.kafkaClient(kgo.MetadataMinAge(watchEvery))
-	if err != nil {
+	if err := root.connectKafka(cluster.Brokers()); err != nil {
 		return err
 	}
-	l.offsets = kadm.NewClient(client)
 
 	var postgresVersion string
 	if err := l.admin.QueryRow(ctx, `SELECT split_part(current_setting('server_version'), ' ', 1)`).Scan(&postgresVersion); err != nil {
@@ -115,7 +111,7 @@ func (l *lab) start(ctx context.Context, root *scope) (err error) {
 		settings = append(settings, name+"="+postgresSettings[name])
 	}
 	l.setting = report.Setting{
-		Hardware: hardware, Versions: describeVersions(ctx, postgresVersion), Scale: l.scale, Rounds: l.rounds,
+		Began: time.Now().UTC().Truncate(time.Second), Hardware: hardware, Versions: describeVersions(ctx, postgresVersion), Scale: l.scale,
 		Servers: fmt.Sprintf("One broker, %d partitions a topic, acks=all, no compression. PostgreSQL with %s.", partitions, strings.Join(settings, ", ")),
 	}
 	return nil
@@ -131,8 +127,8 @@ func (l *lab) window(full time.Duration) time.Duration {
 
 // newName returns a name for a database, topic, group or slot.
 func (l *lab) newName() string {
-	l.names++
-	return fmt.Sprint("bench_", l.names)
+	l.root.names++
+	return fmt.Sprint("bench_", l.root.names)
 }
 
 func (l *lab) kafkaConfig() kafka.Config { return kafka.Config{Brokers: l.brokers, Logger: l.log} }

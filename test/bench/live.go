@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/pgonce/pgonce/test/bench/internal/event"
 )
@@ -13,6 +14,9 @@ import (
 const (
 	ordersTable = `CREATE TABLE orders (id integer PRIMARY KEY, sku text NOT NULL, quantity integer NOT NULL)`
 	insertOrder = `INSERT INTO orders VALUES ($1, $2, 1)`
+
+	receivedTable  = `CREATE TABLE received (id integer NOT NULL)`
+	insertReceived = `INSERT INTO received VALUES ($1)`
 )
 
 // enqueuer writes event id in a business transaction.
@@ -59,6 +63,8 @@ type live struct {
 	tally   *event.Tally
 	// arrivals returns when each event arrived, once the tally is complete.
 	arrivals func(context.Context) ([]time.Time, error)
+	// partitions says where each event arrived, if they are observed at Kafka.
+	partitions []int32
 }
 
 // observer starts whatever counts as a live event's arrival, and sets arrivals.
@@ -120,9 +126,10 @@ func atKafka(ctx context.Context, s *scope, l *live) error {
 		return err
 	}
 	times := make([]time.Time, l.events)
+	l.partitions = make([]int32, l.events)
 	stop := s.background(ctx, func(ctx context.Context) error {
 		complete := func(int) bool { return l.tally.Distinct() == l.events }
-		return written.read(ctx, l.format, l.tally, complete, func(id int, _ time.Time) { times[id] = time.Now() })
+		return written.read(ctx, l.format, l.tally, complete, func(id int, r *kgo.Record) { times[id], l.partitions[id] = time.Now(), r.Partition })
 	})
 	l.arrivals = func(context.Context) ([]time.Time, error) {
 		stop()

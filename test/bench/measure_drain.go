@@ -8,46 +8,39 @@ import (
 	"github.com/pgonce/pgonce/test/bench/internal/report"
 )
 
-// plainBacklog is the drain that the harder ones are compared with.
-func plainBacklog(ctx context.Context, s *scope) (backlog, error) {
-	return s.newBacklog(ctx, newRelay, shape{events: s.drainSize(backlogEvents)})
-}
-
 // drainSize scales a backlog, but keeps it above one batch of any contestant.
-func (l *lab) drainSize(full int) int { return max(l.size(full), 10_000) }
+func (l *lab) drainSize(full int) int { return max(l.size(full), 20_000) }
 
 func drainMeasure() measure {
 	const bareName = "bare select and produce"
 	return measure{
-		name:  "drain",
+		name: "drain", rounds: 11, budget: 190 * time.Second,
 		title: "Relay: draining 300,000 events",
 		method: "Events of 256 bytes on 1,000 keys wait in each contestant's own table, committed 1,000 at a time and vacuumed. " +
-			"The clock runs from the broker's first append to its last, so nobody's start-up counts, and the broker and Debezium's JVM have each handled a backlog before. " +
-			"The Forwarder gets 8 seconds. The bare loop sends pgonce's records through franz-go and keeps no cursor.",
+			"The clock runs from the broker's first append to its last, so nobody's start-up counts, and the broker and Debezium's JVM have each handled backlogs before. " +
+			"The Forwarder gets 3 seconds a round. The bare loop sends pgonce's records through franz-go and keeps no cursor.",
 		targets: []report.Target{
 			{Name: "Against the Forwarder", Of: eventRate.Of(ours), Over: eventRate.Of(forwarderName), AtLeast: 25},
 			{Name: "Against Debezium", Of: eventRate.Of(ours), Over: eventRate.Of(debeziumName), AtLeast: 3},
-			{Name: "Against the bare loop", Of: eventRate.Of(ours), Over: eventRate.Of(bareName), AtLeast: 0.6},
+			{Name: "Against the bare loop", Of: eventRate.Of(ours), Over: eventRate.Of(bareName), AtLeast: 0.9},
 		},
 		prepare: func(ctx context.Context, s *scope) ([]contestant, error) {
-			plain, err := plainBacklog(ctx, s)
+			sh := shape{events: s.drainSize(300_000)}
+			plain, err := s.newBacklog(ctx, newRelay, sh)
 			if err != nil {
 				return nil, err
 			}
 			bare := plain
 			bare.carrier = bareLoop{plain.carrier.(*relayCarrier)}
-			forwarded, err := s.newBacklog(ctx, newForwarder, shape{events: plain.events})
-			if err != nil {
-				return nil, err
-			}
-			forwarded.timeBox = s.window(8 * time.Second)
-			streamed, err := s.newBacklog(ctx, newDebezium, shape{events: plain.events})
 			return []contestant{
-				{name: ours, ours: true, warmUps: 3, run: plain.drain},
-				{name: bareName, run: bare.drain},
-				{name: debeziumName, run: streamed.drain},
-				{name: forwarderName, run: forwarded.drain},
-			}, err
+				{name: bareName, warmUps: 1, run: bare.drain},
+				{name: ours, ours: true, warmUps: 2, run: plain.drain},
+				drainer(contestant{name: debeziumName, warmUps: 2}, newDebezium, sh, nil),
+				drainer(contestant{name: forwarderName, rounds: report.MinRounds}, newForwarder, sh, func(_ context.Context, s *scope, b *backlog) error {
+					b.timeBox = s.window(3 * time.Second)
+					return nil
+				}),
+			}, nil
 		},
 	}
 }
@@ -56,75 +49,62 @@ func obstaclesMeasure() measure {
 	const plainName, hotName, oldName = "plain", "one hot key", "old transaction, 5% rollbacks"
 	const waitingName = "1,000,000 scheduled events waiting"
 	return measure{
-		name:  "obstacles",
-		title: "Relay: the same drain, made harder",
-		method: "In one backlog every event has the same key. In another, a transaction that took the first position stays open throughout, " +
-			"and every twentieth event is rolled back, which leaves about 15,800 gaps that cannot be closed. The last shares its outbox with events that are not yet due.",
+		name: "obstacles", rounds: 5, budget: 65 * time.Second,
+		title: "Relay: a drain made harder",
+		method: "Each backlog has 150,000 events. In one, every event has the same key. In another, a transaction that took the first position stays open throughout, " +
+			"and every twentieth event is rolled back, which leaves about 7,900 gaps that cannot be closed. The last shares its outbox with events that are not yet due.",
 		targets: []report.Target{
 			{Name: "One hot key against plain", Of: eventRate.Of(hotName), Over: eventRate.Of(plainName), AtLeast: 0.5},
 			{Name: "Old transaction and rollbacks against plain", Of: eventRate.Of(oldName), Over: eventRate.Of(plainName), AtLeast: 0.8},
 			{Name: "Scheduled events against plain", Of: eventRate.Of(waitingName), Over: eventRate.Of(plainName), AtLeast: 0.9},
 		},
-		prepare: func(ctx context.Context, s *scope) ([]contestant, error) {
-			plain, err := plainBacklog(ctx, s)
-			if err != nil {
-				return nil, err
-			}
-			waiting, err := plainBacklog(ctx, s)
-			if err == nil {
-				err = waiting.db.execAll(ctx, fmt.Sprintf(`
-					INSERT INTO pgonce.outbox_scheduled (due_at, id, source, topic, type, key, biz_id, occurrence, payload)
-					SELECT now() + interval '1 day' + n * interval '1 ms', n, 's', 't', 't', n, n, 'o', '' FROM generate_series(1, %d) AS n`, s.size(1_000_000)))
-			}
-			if err == nil {
-				err = s.settle(ctx, waiting.db)
-			}
-			if err != nil {
-				return nil, err
-			}
-			hot, err := s.newBacklog(ctx, newRelay, shape{events: plain.events, keys: 1})
+		prepare: func(_ context.Context, s *scope) ([]contestant, error) {
+			events := s.drainSize(150_000)
 			// An open transaction affects the whole server, so each round has its own.
 			obstructed := func(ctx context.Context, s *scope) ([]reading, error) {
-				b, err := s.newBacklog(ctx, newRelay, shape{events: plain.events, obstructed: true})
+				b, err := s.newBacklog(ctx, newRelay, shape{events: events, obstructed: true})
 				if err != nil {
 					return nil, err
 				}
 				return b.drain(ctx, s)
 			}
 			return []contestant{
-				{name: plainName, ours: true, warmUps: 1, run: plain.drain},
-				{name: hotName, ours: true, run: hot.drain},
+				drainer(contestant{name: hotName, ours: true}, newRelay, shape{events: events, keys: 1}, nil),
+				drainer(contestant{name: waitingName, ours: true}, newRelay, shape{events: events}, scheduleMillion),
+				drainer(contestant{name: plainName, ours: true, warmUps: 1}, newRelay, shape{events: events}, nil),
 				{name: oldName, ours: true, run: obstructed},
-				{name: waitingName, ours: true, run: waiting.drain},
-			}, err
+			}, nil
 		},
 	}
 }
 
+func scheduleMillion(ctx context.Context, s *scope, b *backlog) error {
+	err := b.db.execAll(ctx, fmt.Sprintf(`
+		INSERT INTO pgonce.outbox_scheduled (due_at, id, source, topic, type, key, biz_id, occurrence, payload)
+		SELECT now() + interval '1 day' + n * interval '1 ms', n, 's', 't', 't', n, n, 'o', '' FROM generate_series(1, %d) AS n`, s.size(1_000_000)))
+	if err != nil {
+		return err
+	}
+	return s.settle(ctx, b.db)
+}
+
 func backlogMeasure() measure {
-	const plainName, longName, largeName = "300,000 events", "3,000,000 events", "1,000 events of 500 kB"
+	const plainName, longName, largeName = "80,000 events", "800,000 events", "1,000 events of 500 kB"
 	const largeBytes = 500_000
 	return measure{
-		name:   "backlog",
+		name: "backlog", rounds: 5, budget: 65 * time.Second,
 		title:  "Relay: a tenfold backlog, and large events",
-		method: "Memory is the relay process's peak resident set, and its target is judged by the highest round.",
+		method: "Memory is the relay process's peak resident set.",
 		targets: []report.Target{
 			{Name: "Tenfold backlog against plain", Of: eventRate.Of(longName), Over: eventRate.Of(plainName), AtLeast: 0.8},
-			{Name: "Memory with the tenfold backlog", Of: peakMemory.Of(longName), Highest: true, Below: 150},
-			{Name: "Memory with 500 kB events", Of: peakMemory.Of(largeName), Highest: true, Below: 150},
+			{Name: "Memory with the tenfold backlog", Of: peakMemory.Of(longName), Below: 150, InTen: report.EveryRound},
+			{Name: "Memory with 500 kB events", Of: peakMemory.Of(largeName), Below: 150, InTen: report.EveryRound},
 		},
-		prepare: func(ctx context.Context, s *scope) ([]contestant, error) {
-			plain, err := plainBacklog(ctx, s)
-			if err != nil {
-				return nil, err
-			}
-			long, err := s.newBacklog(ctx, newRelay, shape{events: s.drainSize(10 * backlogEvents)})
-			if err != nil {
-				return nil, err
-			}
-			large, err := s.newBacklog(ctx, newRelay, shape{events: s.size(1000), bytes: largeBytes})
-			drainLarge := func(ctx context.Context, s *scope) ([]reading, error) {
-				readings, err := large.drain(ctx, s)
+		prepare: func(_ context.Context, s *scope) ([]contestant, error) {
+			large := drainer(contestant{name: largeName, ours: true, rounds: 2}, newRelay, shape{events: s.size(1000), bytes: largeBytes}, nil)
+			drainLarge := large.run
+			large.run = func(ctx context.Context, s *scope) ([]reading, error) {
+				readings, err := drainLarge(ctx, s)
 				for i, r := range readings {
 					if r.metric == eventRate {
 						readings[i] = reading{report.Metric{Name: "payload rate", Unit: "MB/s"}, r.value * largeBytes / 1e6}
@@ -133,10 +113,10 @@ func backlogMeasure() measure {
 				return readings, err
 			}
 			return []contestant{
-				{name: plainName, ours: true, warmUps: 1, run: plain.drain},
-				{name: longName, ours: true, run: long.drain},
-				{name: largeName, ours: true, run: drainLarge},
-			}, err
+				drainer(contestant{name: plainName, ours: true, warmUps: 1}, newRelay, shape{events: s.drainSize(80_000)}, nil),
+				drainer(contestant{name: longName, ours: true}, newRelay, shape{events: s.drainSize(800_000)}, nil),
+				large,
+			}, nil
 		},
 	}
 }

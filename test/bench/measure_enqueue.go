@@ -25,9 +25,9 @@ var commitRate = report.Metric{Name: "rate", Unit: "transactions/s"}
 func enqueueMeasure() measure {
 	const batchName, watermillName, bareName = "pgonce, in the caller's batch", "watermill-sql", "bare INSERT"
 	return measure{
-		name:  "enqueue",
+		name: "enqueue", rounds: 8, budget: 40 * time.Second,
 		title: "A business transaction with an enqueue",
-		method: "For 3 seconds, 8 clients each begin, insert an order, write its event and commit. pgonce's table has all its indexes. " +
+		method: "For a second, 8 clients each begin, insert an order, write its event and commit. pgonce's table has all its indexes. " +
 			"The bare INSERT writes the same values to a table with only a serial primary key. watermill-sql publishes without the Forwarder's envelope.",
 		targets: []report.Target{
 			{Name: "Against watermill-sql", Of: commitRate.Of(ours), Over: commitRate.Of(watermillName), AtLeast: 1},
@@ -49,10 +49,10 @@ func enqueueMeasure() measure {
 				return func(ctx context.Context, id int) error { return at.db.placeOrder(ctx, id, enqueue) }
 			}
 			return []contestant{
+				{name: watermillName, warmUps: 1, run: at.commitLoad(watermillSchema.MessagesTable(forwarderTopic), with(forwarderCarrier{at}.publish))},
 				{name: ours, ours: true, warmUps: 1, run: at.commitLoad("pgonce.outbox", with(c.enqueue))},
-				{name: batchName, ours: true, run: at.commitLoad("pgonce.outbox", c.placeOrderInBatch)},
-				{name: watermillName, run: at.commitLoad(watermillSchema.MessagesTable(forwarderTopic), with(forwarderCarrier{at}.publish))},
-				{name: bareName, run: at.commitLoad("bare", with(c.insertBare))},
+				{name: bareName, warmUps: 1, run: at.commitLoad("bare", with(c.insertBare))},
+				{name: batchName, ours: true, rounds: 3, run: at.commitLoad("pgonce.outbox", c.placeOrderInBatch)},
 			}, at.db.fillPool(ctx)
 		},
 	}
@@ -85,7 +85,7 @@ func (c forwarderCarrier) publish(_ context.Context, tx pgx.Tx, id int) error {
 }
 
 // commitLoad runs transact from every writer at once, and then finds each event in table.
-func (at site) commitLoad(table string, transact func(ctx context.Context, id int) error) func(context.Context, *scope) ([]reading, error) {
+func (at site) commitLoad(table string, transact func(ctx context.Context, id int) error) round {
 	return func(ctx context.Context, s *scope) ([]reading, error) {
 		if err := at.db.execAll(ctx, "TRUNCATE orders, "+table); err != nil {
 			return nil, err
@@ -94,7 +94,7 @@ func (at site) commitLoad(table string, transact func(ctx context.Context, id in
 		var took time.Duration
 		err := s.timed(ctx, func() error {
 			group, ctx := errgroup.WithContext(ctx)
-			began, window := time.Now(), s.window(3*time.Second)
+			began, window := time.Now(), s.window(time.Second)
 			for range writers {
 				group.Go(func() (err error) {
 					for err == nil && time.Since(began) < window {

@@ -16,13 +16,13 @@ var takeover = report.Metric{Name: "takeover", Unit: "ms"}
 func failoverMeasure() measure {
 	const stopped, killed = "after SIGTERM", "after SIGKILL"
 	return measure{
-		name:  "failover",
+		name: "failover", rounds: 3, budget: 25 * time.Second,
 		title: "Relay: failover",
 		method: "Two idle relays run on one outbox. The clock runs from the signal to the active one until a Kafka consumer has " +
-			"an event that was committed after that relay's exit. The targets are judged by the slowest round.",
+			"an event that was committed after that relay's exit.",
 		targets: []report.Target{
-			{Name: "After a clean stop", Of: takeover.Of(stopped), Highest: true, Below: 1000},
-			{Name: "After a kill", Of: takeover.Of(killed), Highest: true, Below: 10_000},
+			{Name: "After a clean stop", Of: takeover.Of(stopped), Below: 1000, InTen: report.EveryRound},
+			{Name: "After a kill", Of: takeover.Of(killed), Below: 10_000, InTen: report.EveryRound},
 		},
 		prepare: func(context.Context, *scope) ([]contestant, error) {
 			return []contestant{{name: stopped, ours: true, run: failOver(syscall.SIGTERM)}, {name: killed, ours: true, run: failOver(syscall.SIGKILL)}}, nil
@@ -44,7 +44,16 @@ func (d *doomedRelay) start(_ context.Context, s *scope, _ goal) (stop func(), e
 	return d.process.Kill, nil
 }
 
-func failOver(signal syscall.Signal) func(context.Context, *scope) ([]reading, error) {
+// startStandby returns when a second relay waits for the lease.
+func (s *scope) startStandby(ctx context.Context, at site) error {
+	standby := doomedRelay{relayCarrier: &relayCarrier{site: at}}
+	if _, err := standby.start(ctx, s, lowLatency); err != nil {
+		return err
+	}
+	return await(ctx, "the standby", 1, func() (int, error) { return standby.process.Output().Count("standing by"), nil })
+}
+
+func failOver(signal syscall.Signal) round {
 	return func(ctx context.Context, s *scope) ([]reading, error) {
 		var active doomedRelay
 		l, err := s.newLive(ctx, func(_ context.Context, _ *scope, at site) (_ carrier, err error) {
@@ -54,13 +63,8 @@ func failOver(signal syscall.Signal) func(context.Context, *scope) ([]reading, e
 		if err != nil {
 			return nil, err
 		}
-		standby := doomedRelay{relayCarrier: active.relayCarrier}
-		if _, err := standby.start(ctx, s, lowLatency); err != nil {
-			return nil, err
-		}
-		err = await(ctx, "the standby", 1, func() (int, error) { return standby.process.Output().Count("standing by"), nil })
 		// The pause keeps the signal out of step with the relays' timers.
-		if err := errors.Join(err, sleep(ctx, rand.N(time.Second))); err != nil {
+		if err := errors.Join(s.startStandby(ctx, l.site), sleep(ctx, rand.N(time.Second))); err != nil {
 			return nil, err
 		}
 

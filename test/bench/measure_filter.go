@@ -32,8 +32,8 @@ type stream struct {
 
 func filterMeasure() measure {
 	streams := []stream{
-		{"Default, 0% duplicates", false, 4000, 0}, {"Default, 90% duplicates", false, 1500, 9},
-		{"Batch handler, 0% duplicates", true, 60_000, 0}, {"Batch handler, 90% duplicates", true, 10_000, 9},
+		{"Default, 0% duplicates", false, 2000, 0}, {"Default, 90% duplicates", false, 700, 9},
+		{"Batch handler, 0% duplicates", true, 30_000, 0}, {"Batch handler, 90% duplicates", true, 5000, 9},
 	}
 	var targets []report.Target
 	for _, st := range streams {
@@ -48,10 +48,10 @@ func filterMeasure() measure {
 		}
 	}
 	return measure{
-		name:  "filter",
+		name: "filter", rounds: 5, budget: 45 * time.Second,
 		title: "Inbox: the front filter",
 		method: "The handlers of the inbox measure, fed from memory with up to 16,384 records outstanding, and timed to the last acknowledgement. " +
-			"A round is 4,000 messages at 0% duplicates and 15,000 at 90%, or 60,000 and 100,000 with the batch handler. " +
+			"A round is 2,000 messages at 0% duplicates and 7,000 at 90%, or 30,000 and 50,000 with the batch handler. " +
 			"Duplicates are copies of messages applied before the timing starts. Redis shares the machine.",
 		targets: targets,
 		prepare: func(ctx context.Context, s *scope) (contestants []contestant, err error) {
@@ -66,7 +66,7 @@ func filterMeasure() measure {
 			client := redis.NewClient(&redis.Options{Addr: server.Addr()})
 			s.onExit(func(context.Context) error { return errors.Join(client.Close(), server.Close()) })
 			for _, st := range streams {
-				for _, kind := range []string{noFilter, memoryFilter, redisFilter} {
+				for _, kind := range []string{memoryFilter, noFilter, redisFilter} {
 					contestants = append(contestants, contestant{name: st.name + ", " + kind, ours: true, run: func(ctx context.Context, s *scope) ([]reading, error) {
 						filter, err := emptyFilter(ctx, kind, client)
 						if err != nil {
@@ -112,13 +112,9 @@ func (st stream) run(ctx context.Context, s *scope, db *database, filter inbox.F
 	} else {
 		inbox.Handle(in, eventType, inbox.JSON[order], sh.sell)
 	}
-	from := make(memorySource, 1)
-	s.background(ctx, func(ctx context.Context) error { return in.Run(ctx, from) })
-	var deliver func(context.Context, []inbox.Record)
-	select {
-	case deliver = <-from:
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	deliver, err := s.runFromMemory(ctx, in)
+	if err != nil {
+		return nil, err
 	}
 	if err := feed(ctx, deliver, earlier); err != nil {
 		return nil, err
@@ -159,6 +155,18 @@ func (st stream) records(s *scope) (earlier, timed []inbox.Record) {
 	return earlier, timed
 }
 
+// runFromMemory runs an inbox without a broker, and returns the function that hands it records.
+func (s *scope) runFromMemory(ctx context.Context, in *inbox.Inbox) (func(context.Context, []inbox.Record), error) {
+	from := make(memorySource, 1)
+	s.background(ctx, func(ctx context.Context) error { return in.Run(ctx, from) })
+	select {
+	case deliver := <-from:
+		return deliver, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
 // memorySource hands out the inbox's way in.
 type memorySource chan func(context.Context, []inbox.Record)
 
@@ -173,7 +181,7 @@ func (m memorySource) Consume(ctx context.Context, _ string, deliver func(contex
 // feed returns once every record is answered.
 func feed(ctx context.Context, deliver func(context.Context, []inbox.Record), records []inbox.Record) error {
 	const outstanding, fetch = 16_384, 1024
-	ctx, cancel := context.WithTimeout(ctx, 5*patience)
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	room := semaphore.NewWeighted(outstanding)
 	done := func(error) { room.Release(1) }

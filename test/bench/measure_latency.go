@@ -20,9 +20,9 @@ var (
 )
 
 func latencyMeasure() measure {
-	const whole, leg = "pgonce, to the consumer's commit", ", to Kafka"
+	const whole, light, leg = "pgonce, to the consumer's commit", ", at 200/s", ", to Kafka"
 	targets := []report.Target{
-		{Name: "Commit to commit, p50", Of: p50.Of(whole), Below: 10},
+		{Name: "Commit to commit, p50", Of: p50.Of(whole), Below: 10, InTen: 9},
 		{Name: "Commit to commit, p99", Of: p99.Of(whole), Below: 50},
 	}
 	for _, peer := range []string{forwarderName, debeziumName} {
@@ -31,31 +31,55 @@ func latencyMeasure() measure {
 			report.Target{Name: "To Kafka, p99 against " + peer, Of: p99.Of(ours + leg), Over: p99.Of(peer + leg), Below: 1})
 	}
 	return measure{
-		name:  "latency",
+		name: "latency", rounds: 10, budget: 305 * time.Second,
 		title: "Latency at 1,000 events a second",
-		method: "Business transactions run on a fixed schedule for 5 seconds, after a second that is not counted. " +
-			"The broker is warmed by a minute of the same load. Both commits are timed by PostgreSQL, and the leg to Kafka ends when a plain consumer has the record. " +
+		method: "Business transactions run on a fixed schedule: for 5 seconds from commit to commit, and for 2 in the other rows, each after a lead-in that is not counted. " +
+			"The broker is warmed by about a minute of the same load. Both commits are timed by PostgreSQL, and the leg to Kafka ends when a plain consumer has the record. " +
 			"Both peers poll every millisecond and send at once; pgonce runs on its defaults, but for the row with shared transactions.",
 		targets: targets,
-		prepare: func(ctx context.Context, s *scope) ([]contestant, error) {
+		prepare: func(context.Context, *scope) ([]contestant, error) {
+			long := schedule{rate: 1000, leadIn: time.Second, window: 5 * time.Second}
+			short := schedule{rate: 1000, leadIn: time.Second, window: 2 * time.Second}
+			slow := schedule{rate: 200, leadIn: time.Second / 2, window: 2 * time.Second}
+			startDebezium := func(ctx context.Context, s *scope) error { return s.needWorker(ctx) }
+			// The JVMs take all these warm-ups to compile their code for small requests, which no backlog does.
 			return []contestant{
-				// The broker takes about this long to compile its code for small requests.
-				{name: whole, ours: true, warmUps: 10, run: steadyLoad(newRelay, atInbox(inbox.Config{}))},
-				{name: whole + ", shared", ours: true, run: steadyLoad(newRelay, atInbox(inbox.Config{SharedTransaction: 100}))},
-				{name: ours + leg, ours: true, warmUps: 1, run: steadyLoad(newRelay, atKafka)},
-				// A backlog does not compile the code for small batches.
-				{name: debeziumName + leg, warmUps: 1, run: steadyLoad(newDebezium, atKafka)},
-				{name: forwarderName + leg, run: steadyLoad(newForwarder, atKafka)},
-			}, s.needWorker(ctx)
+				{name: whole, ours: true, warmUps: 5, run: long.run(newRelay, atInbox(inbox.Config{}))},
+				{name: whole + light, ours: true, run: slow.run(newRelay, atInbox(inbox.Config{}))},
+				{name: whole + ", shared", ours: true, rounds: 3, run: short.run(newRelay, atInbox(inbox.Config{SharedTransaction: 100}))},
+				{name: forwarderName + leg, warmUps: 1, run: short.run(newForwarder, atKafka)},
+				{name: ours + leg, ours: true, warmUps: 1, run: short.run(newRelay, atKafka)},
+				{name: debeziumName + leg, prepare: startDebezium, warmUps: 4, run: short.run(newDebezium, atKafka)},
+			}, nil
 		},
 	}
 }
 
-func steadyLoad(create newCarrier, observe observer) func(context.Context, *scope) ([]reading, error) {
-	const interval = time.Millisecond
+// schedule is a steady load of rate events a second. Those of the lead-in are not counted.
+type schedule struct {
+	rate           int
+	leadIn, window time.Duration
+}
+
+func (sc schedule) events(in time.Duration) int { return int(float64(sc.rate) * in.Seconds()) }
+
+// send sends the events from first to before end. A slow one delays no later one: each starts at its own time.
+func (sc schedule) send(ctx context.Context, first, end int, send func(ctx context.Context, id int) error) error {
+	writers, writing := errgroup.WithContext(ctx)
+	began, interval := time.Now(), time.Second/time.Duration(sc.rate)
+	for id := first; id < end && sleep(writing, time.Until(began.Add(time.Duration(id-first+1)*interval))) == nil; id++ {
+		writers.Go(func() error { return send(writing, id) })
+	}
+	if err := writers.Wait(); err != nil {
+		return fmt.Errorf("send an event: %w", err)
+	}
+	return ctx.Err()
+}
+
+func (sc schedule) run(create newCarrier, observe observer) round {
 	return func(ctx context.Context, s *scope) ([]reading, error) {
-		leadIn := int(s.window(time.Second) / interval)
-		l, err := s.newLive(ctx, create, observe, leadIn+int(s.window(5*time.Second)/interval))
+		leadIn := sc.events(s.window(sc.leadIn))
+		l, err := s.newLive(ctx, create, observe, leadIn+sc.events(s.window(sc.window)))
 		if err != nil {
 			return nil, err
 		}
@@ -64,15 +88,10 @@ func steadyLoad(create newCarrier, observe observer) func(context.Context, *scop
 		}
 		var delays []float64
 		var offered float64
-		err = s.timed(ctx, func() error {
-			// A slow commit delays no later one: each starts at its own time.
-			writers, writing := errgroup.WithContext(ctx)
+		err = s.timed(ctx, func() (err error) {
 			began := time.Now()
-			for id := 1; id < l.events && sleep(writing, time.Until(began.Add(time.Duration(id)*interval))) == nil; id++ {
-				writers.Go(func() error { return l.send(writing, id) })
-			}
-			if err := writers.Wait(); err != nil {
-				return fmt.Errorf("place an order: %w", err)
+			if err := sc.send(ctx, 1, l.events, l.send); err != nil {
+				return err
 			}
 			offered = float64(l.events-1) / time.Since(began).Seconds()
 			delays, err = l.delays(ctx)
@@ -89,7 +108,7 @@ func steadyLoad(create newCarrier, observe observer) func(context.Context, *scop
 // atInbox observes events as an inbox commits them, in a database of its own.
 func atInbox(config inbox.Config) observer {
 	return func(ctx context.Context, s *scope, l *live) error {
-		db, err := s.newDatabase(ctx, `CREATE TABLE received (id integer NOT NULL)`)
+		db, err := s.newDatabase(ctx, receivedTable)
 		if err != nil {
 			return err
 		}
@@ -97,11 +116,7 @@ func atInbox(config inbox.Config) observer {
 			return err
 		}
 		l.arrivals = func(ctx context.Context) ([]time.Time, error) {
-			err := await(ctx, "the consumer to commit", l.events, func() (rows int, err error) {
-				err = db.QueryRow(ctx, `SELECT count(*) FROM received`).Scan(&rows)
-				return rows, err
-			})
-			if err != nil {
+			if err := await(ctx, "the consumer to commit", l.events, db.counter(ctx, "received")); err != nil {
 				return nil, err
 			}
 			return db.commitTimes(ctx, "received", l.events)
@@ -110,7 +125,7 @@ func atInbox(config inbox.Config) observer {
 			inbox.Handle(in, eventType, inbox.JSON[order], func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o order) error {
 				id, err := o.count(l.tally)
 				if err == nil {
-					_, err = tx.Exec(ctx, `INSERT INTO received VALUES ($1)`, id)
+					_, err = tx.Exec(ctx, insertReceived, id)
 				}
 				return err
 			})

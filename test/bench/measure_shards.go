@@ -2,6 +2,9 @@ package main
 
 import (
 	"context"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/migrations"
@@ -14,7 +17,7 @@ func shardsMeasure() measure {
 		name    string
 		consume consumer
 		events  int
-	}{{"Default", eachMessage(inbox.Config{}), 10_000}, {"Batch handler", inBatches(inbox.Config{}), 150_000}}
+	}{{"Default", eachMessage(inbox.Config{}), 4000}, {"Batch handler", inBatches(inbox.Config{}), 60_000}}
 	var targets []report.Target
 	for _, way := range ways {
 		targets = append(targets, report.Target{
@@ -22,9 +25,9 @@ func shardsMeasure() measure {
 		})
 	}
 	return measure{
-		name:  "shards",
+		name: "shards", rounds: 5, budget: 35 * time.Second,
 		title: "Inbox: sharded against plain",
-		method: "As in the inbox measure, with 10,000 messages a round, or 150,000 with the batch handler. " +
+		method: "As in the inbox measure, with 4,000 messages a round, or 60,000 with the batch handler. " +
 			"The inbox starts empty, so this shows what sharding costs and not what it saves on a large table.",
 		targets: targets,
 		prepare: func(ctx context.Context, s *scope) (contestants []contestant, err error) {
@@ -41,9 +44,10 @@ func shardsMeasure() measure {
 				}
 				for _, way := range ways {
 					c := consumption{db: db, consume: way.consume, events: s.size(way.events), newID: newULID}
-					contestants = append(contestants, contestant{name: way.name + layout.name, ours: true, run: c.run})
+					contestants = append(contestants, c.as(contestant{name: way.name + layout.name, ours: true}))
 				}
 			}
+			slices.SortFunc(contestants, func(a, b contestant) int { return strings.Compare(a.name, b.name) })
 			return contestants, nil
 		},
 	}

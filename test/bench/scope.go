@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"runtime/debug"
 	"runtime/pprof"
 	"slices"
 	"sync"
@@ -42,11 +43,37 @@ func (l *lab) within(ctx context.Context, fn func(context.Context, *scope) error
 		err = cause
 	}
 	for _, cleanup := range slices.Backward(s.cleanups) {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*patience)
-		err = errors.Join(err, cleanup(ctx))
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+		err = errors.Join(err, guarded(ctx, func() error { return cleanup(ctx) }))
 		cancel()
 	}
 	return err
+}
+
+// guarded calls fn, which should return when ctx ends. It turns a panic into an error,
+// and abandons an fn that does not return, so that neither costs the other measures.
+func guarded(ctx context.Context, fn func() error) error {
+	const grace = 15 * time.Second
+	done := make(chan error, 1)
+	go func() {
+		defer func() {
+			if cause := recover(); cause != nil {
+				done <- fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
+			}
+		}()
+		done <- fn()
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(grace):
+		return fmt.Errorf("a step did not stop, and may disturb later measures: %w", context.Cause(ctx))
+	}
 }
 
 func (s *scope) onExit(cleanup func(context.Context) error) { s.cleanups = append(s.cleanups, cleanup) }
@@ -96,8 +123,14 @@ func (s *scope) timed(ctx context.Context, fn func() error) error {
 	return errors.Join(err, file.Close())
 }
 
+var errStuck = errors.New("stuck")
+
 // await polls count until it reaches want, and gives up when it stops changing.
 func await(ctx context.Context, what string, want int, count func() (int, error)) error {
+	return awaitWithin(ctx, patience, what, want, count)
+}
+
+func awaitWithin(ctx context.Context, patience time.Duration, what string, want int, count func() (int, error)) error {
 	for last, changed := 0, time.Now(); ; {
 		got, err := count()
 		switch {
@@ -108,7 +141,7 @@ func await(ctx context.Context, what string, want int, count func() (int, error)
 		case got != last:
 			last, changed = got, time.Now()
 		case time.Since(changed) > patience:
-			return fmt.Errorf("wait for %s: stuck at %d of %d for %s", what, got, want, patience)
+			return fmt.Errorf("wait for %s: %w at %d of %d for %s", what, errStuck, got, want, patience)
 		}
 		if !pace.Sleep(ctx, watchEvery) {
 			return ctx.Err()

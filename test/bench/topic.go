@@ -15,10 +15,27 @@ import (
 	"github.com/pgonce/pgonce/test/bench/internal/event"
 )
 
+func (s *scope) connectKafka(brokers []string) error {
+	s.brokers = brokers
+	client, err := s.kafkaClient(kgo.MetadataMinAge(watchEvery))
+	s.offsets = kadm.NewClient(client)
+	return err
+}
+
+// useCluster makes this scope, and no other, work on another cluster than the lab's.
+func (s *scope) useCluster(brokers []string) error {
+	s.lab = new(*s.lab)
+	return s.connectKafka(brokers)
+}
+
 func (s *scope) newTopic(ctx context.Context) (string, error) {
+	return s.newTopicOf(ctx, partitions, nil)
+}
+
+func (s *scope) newTopicOf(ctx context.Context, partitions int, settings map[string]string) (string, error) {
 	name := s.newName()
 	s.onExit(func(context.Context) error { return stack.DeleteTopic(s.brokers, name) })
-	return name, stack.CreateTopic(ctx, s.brokers, name, partitions, nil)
+	return name, stack.CreateTopic(ctx, s.brokers, name, partitions, settings)
 }
 
 // kafkaClient returns a franz-go client, which shares no code with any contestant's.
@@ -107,8 +124,8 @@ func (t *tail) length(ctx context.Context) (length int, err error) {
 }
 
 // read adds records to tally until done, which is given their number so far.
-// It calls arrived for each event's first record, with the broker's time of append.
-func (t *tail) read(ctx context.Context, format event.Format, tally *event.Tally, done func(records int) bool, arrived func(id int, appended time.Time)) error {
+// It calls arrived for each event's first record, whose Timestamp is the broker's time of append.
+func (t *tail) read(ctx context.Context, format event.Format, tally *event.Tally, done func(records int) bool, arrived func(id int, record *kgo.Record)) error {
 	from := map[int32]kgo.Offset{}
 	for partition, offset := range t.from {
 		from[partition] = kgo.NewOffset().At(offset)
@@ -135,7 +152,7 @@ func (t *tail) read(ctx context.Context, format event.Format, tally *event.Tally
 			if first, err := tally.Add(id); err != nil {
 				return err
 			} else if first {
-				arrived(id, record.Timestamp)
+				arrived(id, record)
 			}
 		}
 	}

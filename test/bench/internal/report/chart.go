@@ -16,7 +16,7 @@ const (
 	rowHeight  = 22
 )
 
-// chart draws a panel of bars for each metric that a target compares. A
+// chart draws a panel of bars for each metric that a ratio compares. A
 // bar is a median, from zero, and its whisker spans the rounds.
 func (r *Report) chart() string {
 	var b strings.Builder
@@ -31,12 +31,12 @@ func (r *Report) chart() string {
 			for _, s := range group {
 				longest = max(longest, s.Max)
 			}
-			judged := slices.ContainsFunc(result.Verdicts, func(v Verdict) bool { return v.Of.Metric == group[0].Metric })
+			judged := slices.ContainsFunc(result.Verdicts, func(v Verdict) bool { return v.isRatio() && v.Of.Metric == group[0].Metric })
 			if !judged || len(group) < 2 || longest == 0 {
 				continue
 			}
 			if !titled {
-				text(margin, `font-size="15" font-weight="bold"`, result.heading())
+				text(margin, `font-size="15" font-weight="bold"`, result.Title)
 				y, titled = y+rowHeight, true
 			}
 			text(barLeft, `fill="#57606a" font-size="12"`, group[0].Metric.Name)

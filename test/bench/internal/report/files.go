@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
@@ -17,44 +16,37 @@ const (
 	marker = "<!-- The benchmark writes the rest of this page. -->\n"
 )
 
-// Report holds the latest result of each measure.
+// Report holds the results of one run.
 type Report struct {
+	Setting Setting `json:"setting"`
+	// Whole is set when a run has come to its end, with every measure at its own size and rounds.
+	Whole   bool     `json:"whole"`
 	Results []Result `json:"results"`
 }
 
-// Open creates dir if it is missing, and returns the report in it or an empty one.
-func Open(dir string) (*Report, error) {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return nil, err
-	}
-	path := filepath.Join(dir, baseName+".json")
-	var r Report
+// Publish copies the report that is saved in from to the directory to, if it is of a whole run.
+func Publish(from, to string) error {
+	path := filepath.Join(from, baseName+".json")
 	text, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return &r, nil
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		return fmt.Errorf("there is no run to publish; make one with `make bench`: %w", err)
 	}
+	var r Report
 	if err := json.Unmarshal(text, &r); err != nil {
-		return nil, fmt.Errorf("%s is not a report; remove it or choose another directory: %w", path, err)
+		return fmt.Errorf("%s is not a report: %w", path, err)
 	}
-	return &r, nil
+	if !r.Whole {
+		return fmt.Errorf("%s is not of a whole run: let `make bench` run to its end, without --only, --skip, --scale or --rounds", path)
+	}
+	return r.Save(to)
 }
 
-// Put replaces the result of the same name. The results follow order, and those
-// that it does not name are dropped.
-func (r *Report) Put(result Result, order []string) {
-	candidates := append([]Result{result}, r.Results...)
-	r.Results = nil
-	for _, name := range order {
-		if i := slices.IndexFunc(candidates, func(c Result) bool { return c.Name == name }); i >= 0 {
-			r.Results = append(r.Results, candidates[i])
-		}
-	}
-}
-
-// Save writes performance.json, performance.md and performance.svg into dir.
+// Save writes performance.json, performance.md and performance.svg into dir, which it
+// creates if need be. The figures of any earlier run there are replaced, all of them.
 func (r *Report) Save(dir string) error {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
 	text, err := json.MarshalIndent(r, "", "  ")
 	if err != nil {
 		return err

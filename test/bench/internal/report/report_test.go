@@ -2,9 +2,11 @@ package report
 
 import (
 	"encoding/xml"
+	"errors"
 	"math"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -14,7 +16,7 @@ var speed = Metric{Name: "rate", Unit: "events/s"}
 
 func resultOf(t *testing.T, name string, ours, theirs []float64) Result {
 	t.Helper()
-	r := Result{Name: name, Title: "Title of " + name, Setting: Setting{Scale: 1}}
+	r := Result{Name: name, Title: "Title of " + name}
 	for i := range ours {
 		require.NoError(t, r.Add(speed.Of("ours"), true, ours[i]))
 		require.NoError(t, r.Add(speed.Of("<theirs>"), false, theirs[i]))
@@ -33,77 +35,101 @@ func TestQuantile(t *testing.T) {
 	require.True(t, math.IsNaN(Quantile(nil, 0.5)))
 }
 
-func TestVerdictsRestOnMedians(t *testing.T) {
+// The ranks are those of the published tables for the sign test, at 5% on each side.
+func TestIntervalOfTheMedian(t *testing.T) {
+	t.Parallel()
+	for n, rank := range map[int]int{0: 0, 1: 0, MinRounds - 1: 0, MinRounds: 1, 7: 1, 8: 2, 10: 2, 11: 3, 13: 4, 20: 6, 30: 11} {
+		values := make([]float64, n)
+		for i := range values {
+			values[i] = float64(n - i)
+		}
+		low, high, ok := medianInterval(values)
+		require.Equal(t, rank > 0, ok, "%d values", n)
+		if ok {
+			require.Equal(t, []float64{float64(rank), float64(n + 1 - rank)}, []float64{low, high}, "%d values", n)
+		}
+	}
+}
+
+func TestVerdictNeedsTheWholeIntervalOnOneSide(t *testing.T) {
 	t.Parallel()
 	ours, theirs := speed.Of("ours"), speed.Of("<theirs>")
 	for _, c := range []struct {
 		target Target
-		value  float64
-		met    bool
+		want   Outcome
 	}{
-		{Target{Of: ours, Over: theirs, AtLeast: 3}, 3, true},
-		{Target{Of: ours, Over: theirs, AtLeast: 3.01}, 3, false},
-		{Target{Of: ours, Below: 31}, 30, true},
-		{Target{Of: ours, Below: 30}, 30, false},
-		{Target{Of: ours, Below: 31, Highest: true}, 900, false},
+		{Target{Of: ours, Over: theirs, AtLeast: 2}, Met},
+		{Target{Of: ours, Over: theirs, AtLeast: 2.1}, Unclear},
+		{Target{Of: ours, Over: theirs, AtLeast: 3}, Unclear},
+		{Target{Of: ours, Over: theirs, AtLeast: 3.1}, Missed},
+		{Target{Of: ours, Over: theirs, Below: 3.1}, Met},
+		{Target{Of: ours, Over: theirs, Below: 2}, Missed},
+		{Target{Of: ours, Below: 100}, Unclear},
+		{Target{Of: ours, Below: 301, InTen: 9}, Met},
+		{Target{Of: ours, Below: 300, InTen: 9}, Missed},
+		{Target{Of: ours, Below: 301, InTen: EveryRound}, Missed},
 	} {
-		r := resultOf(t, "a", []float64{900, 20, 30}, []float64{10, 11, 1})
-		require.NoError(t, r.Judge(c.target))
-		require.Equal(t, []Verdict{{Target: c.target, Value: c.value, Met: c.met}}, r.Verdicts)
+		// The machine's speed varies tenfold, which the pairs cancel. But for one low and one high, they lie from 2 to 3.
+		r := resultOf(t, "a", []float64{1, 20, 200, 25, 250, 25, 250, 30, 300, 900}, []float64{10, 10, 100, 10, 100, 10, 100, 10, 100, 10})
+		r.Judge(c.target)
+		require.Equal(t, c.want, r.Verdicts[0].Outcome, "%+v", c.target)
+	}
+
+	few := resultOf(t, "a", []float64{90, 90, 90, 90}, []float64{1, 1, 1, 1})
+	few.Judge(Target{Of: ours, Over: theirs, AtLeast: 2})
+	require.Equal(t, Unclear, few.Verdicts[0].Outcome)
+}
+
+func TestMissingOrImpossibleReadingIsAFailure(t *testing.T) {
+	t.Parallel()
+	for _, target := range []Target{{Of: speed.Of("nobody"), Below: 1}, {Of: speed.Of("ours"), Over: speed.Of("<theirs>"), AtLeast: 1}} {
+		r := resultOf(t, "a", []float64{1}, []float64{0})
+		r.Judge(target)
+		require.Equal(t, Failed, r.Verdicts[0].Outcome)
+		require.Len(t, r.Failures, 1)
+		require.Error(t, r.Add(speed.Of("ours"), true, math.Inf(1)))
 	}
 }
 
-func TestMissingOrImpossibleReadingIsAnError(t *testing.T) {
+func TestOnlyAWholeRunIsPublished(t *testing.T) {
 	t.Parallel()
-	r := resultOf(t, "a", []float64{1}, []float64{0})
-	require.Error(t, r.Judge(Target{Of: speed.Of("nobody"), Below: 1}))
-	require.Error(t, r.Judge(Target{Of: speed.Of("ours"), Over: speed.Of("<theirs>"), AtLeast: 1}))
-	require.Error(t, r.Add(speed.Of("ours"), true, math.Inf(1)))
-}
-
-func TestPartialRunMergesIntoTheSavedReport(t *testing.T) {
-	t.Parallel()
-	dir := filepath.Join(t.TempDir(), "new")
-	save := func(name string, ours float64) Result {
-		result := resultOf(t, name, []float64{ours}, []float64{1000})
-		require.NoError(t, result.Judge(Target{Name: "lead", Of: speed.Of("ours"), Over: speed.Of("<theirs>"), AtLeast: 3}))
-		r, err := Open(dir)
+	results, docs := filepath.Join(t.TempDir(), "new"), t.TempDir()
+	page := func() string {
+		text, err := os.ReadFile(filepath.Join(docs, "performance.md"))
 		require.NoError(t, err)
-		r.Put(result, []string{"a", "b"})
-		require.NoError(t, r.Save(dir))
-		return result
+		return string(text)
 	}
-	b := save("b", 2000)
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "performance.md"), []byte("Advice\n"+marker+"stale"), 0o600))
-	save("a", 1000)
-	a := save("a", 123456)
+	require.NoError(t, os.WriteFile(filepath.Join(docs, "performance.md"), []byte("Advice\n"+marker+"stale"), 0o600))
+	require.ErrorContains(t, Publish(results, docs), "no run to publish")
 
-	r, err := Open(dir)
-	require.NoError(t, err)
-	require.Equal(t, []Result{a, b}, r.Results)
+	lead := Target{Name: "lead", Of: speed.Of("ours"), Over: speed.Of("<theirs>"), AtLeast: 3}
+	a := resultOf(t, "a", []float64{100_000, 110_000, 123_456, 130_000, 140_000}, []float64{1000, 1000, 1000, 1000, 1000})
+	a.Judge(lead, Target{Name: "limit", Of: lead.Over, Below: 5, InTen: 9})
+	b := resultOf(t, "b", []float64{9}, []float64{1})
+	b.Fail("<theirs>", errors.New("it broke\nand logged"))
+	b.Judge(lead)
+	r := Report{Results: []Result{a, b}}
+	require.NoError(t, r.Save(results))
+	require.ErrorContains(t, Publish(results, docs), "not of a whole run")
+	require.Contains(t, page(), "stale")
 
-	page, err := os.ReadFile(filepath.Join(dir, "performance.md"))
-	require.NoError(t, err)
-	require.Regexp(t, "^Advice\n"+marker+"\n## Results", string(page))
-	require.NotContains(t, string(page), "stale")
-	require.Contains(t, string(page), "| lead | 123x | at least 3x | met |")
-	require.Contains(t, string(page), "| lead | 2.00x | at least 3x | missed |")
+	r.Whole = true
+	require.NoError(t, r.Save(results))
+	require.NoError(t, Publish(results, docs))
+	require.Regexp(t, "^Advice\n"+marker+"\n## Results", page())
+	require.NotContains(t, page(), "stale")
+	require.Contains(t, page(), "| lead | 123x | interval 100 to 140, from 5 rounds | at least 3x | met |")
+	require.Contains(t, page(), "| under 5 events/s in 9 rounds of 10 | missed: kept in 0 |")
+	require.Equal(t, 1, strings.Count(page(), "| 1,000 events/s |"))
+	require.Contains(t, page(), "| lead | 9.00x | one round | at least 3x | failed |\n\n**Failed:** `it broke`\n")
 
-	svg, err := os.ReadFile(filepath.Join(dir, "performance.svg"))
+	svg, err := os.ReadFile(filepath.Join(docs, "performance.svg"))
 	require.NoError(t, err)
 	var chart struct {
 		Texts []string `xml:"text"`
 	}
 	require.NoError(t, xml.Unmarshal(svg, &chart))
 	require.Subset(t, chart.Texts, []string{"<theirs>", "123,000 events/s"})
-}
-
-func TestForeignFileIsNotOverwritten(t *testing.T) {
-	t.Parallel()
-	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "performance.json"), []byte("notes"), 0o600))
-	_, err := Open(dir)
-	require.ErrorContains(t, err, "is not a report")
 }
 
 func TestNumbersKeepThreeDigits(t *testing.T) {

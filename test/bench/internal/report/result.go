@@ -1,4 +1,4 @@
-// Package report turns a benchmark's readings into medians and verdicts, and
+// Package report turns a benchmark's readings into medians, intervals and verdicts, and
 // writes them as JSON, Markdown and a chart.
 package report
 
@@ -35,44 +35,47 @@ type Series struct {
 	Max    float64   `json:"max"`
 }
 
-// Target is a bound on a median, or on the ratio of two. Set AtLeast or Below.
-type Target struct {
-	Name    string  `json:"name"`
-	Of      Ref     `json:"of"`
-	Over    Ref     `json:"over,omitzero"`
-	AtLeast float64 `json:"at_least,omitzero"`
-	Below   float64 `json:"below,omitzero"`
-	// Highest judges Of by its highest round instead of its median.
-	Highest bool `json:"highest,omitzero"`
-}
-
-// Verdict is a target as measured.
-type Verdict struct {
-	Target
-	Value float64 `json:"value"`
-	Met   bool    `json:"met"`
-}
-
-// Setting says where and how a measure ran.
+// Setting says where and how a run was made.
 type Setting struct {
-	Hardware string  `json:"hardware"`
-	Versions string  `json:"versions"`
-	Servers  string  `json:"servers"`
-	Scale    float64 `json:"scale"`
-	Rounds   int     `json:"rounds"`
+	Began    time.Time `json:"began"`
+	Hardware string    `json:"hardware"`
+	Versions string    `json:"versions"`
+	Servers  string    `json:"servers"`
+	Scale    float64   `json:"scale"`
 }
 
-// Result is one measure's outcome. Its verdicts rest on its own series alone, so
-// results of different runs can share a report.
+// Failure says why a contestant did not finish or, without one, why the measure did not.
+type Failure struct {
+	Contestant string `json:"contestant,omitzero"`
+	Reason     string `json:"reason"`
+}
+
+// Table is a table that a measure derives from its readings. Its first row is the header.
+type Table struct {
+	Title   string     `json:"title"`
+	Caption string     `json:"caption"`
+	Rows    [][]string `json:"rows"`
+}
+
+// Result is one measure's outcome.
 type Result struct {
 	Name     string    `json:"name"`
 	Title    string    `json:"title"`
 	Method   string    `json:"method"`
-	Began    time.Time `json:"began"`
 	Seconds  float64   `json:"seconds"`
-	Setting  Setting   `json:"setting"`
 	Series   []Series  `json:"series"`
 	Verdicts []Verdict `json:"verdicts"`
+	Derived  *Table    `json:"derived,omitzero"`
+	Failures []Failure `json:"failures,omitzero"`
+}
+
+// Fail records why a contestant did not finish. With no contestant, it is the measure that did not.
+func (r *Result) Fail(contestant string, reason error) {
+	r.Failures = append(r.Failures, Failure{Contestant: contestant, Reason: reason.Error()})
+}
+
+func (r *Result) failed(contestant string) bool {
+	return contestant != "" && slices.ContainsFunc(r.Failures, func(f Failure) bool { return f.Contestant == contestant })
 }
 
 // Add records one round's reading.
@@ -90,26 +93,10 @@ func (r *Result) Add(ref Ref, ours bool, value float64) error {
 	return nil
 }
 
-// Judge adds a verdict for each target.
-func (r *Result) Judge(targets ...Target) error {
-	for _, t := range targets {
-		of := r.find(t.Of)
-		if of == nil {
-			return fmt.Errorf("target %q: %s has no %s", t.Name, t.Of.Contestant, t.Of.Metric.Name)
-		}
-		value := of.Median
-		if t.Highest {
-			value = of.Max
-		}
-		if t.Over != (Ref{}) {
-			over := r.find(t.Over)
-			if over == nil || over.Median <= 0 {
-				return fmt.Errorf("target %q: %s has no %s", t.Name, t.Over.Contestant, t.Over.Metric.Name)
-			}
-			value /= over.Median
-		}
-		met := value >= t.AtLeast && (t.Below == 0 || value < t.Below)
-		r.Verdicts = append(r.Verdicts, Verdict{Target: t, Value: value, Met: met})
+// Rounds returns a contestant's readings of one metric, in the order of the rounds.
+func (r *Result) Rounds(ref Ref) []float64 {
+	if s := r.find(ref); s != nil {
+		return s.Rounds
 	}
 	return nil
 }

@@ -13,8 +13,11 @@ import (
 // Text returns the result for a terminal.
 func (r *Result) Text() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%s (%.0f s)\n", r.heading(), r.Seconds)
+	fmt.Fprintf(&b, "%s (%.0f s)\n", r.Title, r.Seconds)
 	for _, rows := range [][][]string{r.seriesRows(), r.verdictRows()} {
+		if len(rows) < 2 {
+			continue
+		}
 		w := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0)
 		for _, row := range rows {
 			_, _ = fmt.Fprintf(w, "  %s\n", strings.Join(row, "\t"))
@@ -22,78 +25,108 @@ func (r *Result) Text() string {
 		_ = w.Flush()
 		b.WriteString("\n")
 	}
+	for _, f := range r.Failures {
+		fmt.Fprintf(&b, "  FAILED: %s\n\n", f.Reason)
+	}
 	return b.String()
 }
 
 func (r *Report) markdown() string {
 	var b strings.Builder
-	b.WriteString("\n## Results\n\nFigures are medians, and ratios compare medians of one run.\n\n")
+	b.WriteString("\n## Results\n\n")
+	if !r.Whole {
+		fmt.Fprintf(&b, "This is part of a run, at scale %g, and cannot be published.\n\n", r.Setting.Scale)
+	}
 	fmt.Fprintf(&b, "![The medians and their spread](%s.svg)\n", baseName)
 	for _, result := range r.Results {
-		fmt.Fprintf(&b, "\n### %s\n\n%s\n\n", result.heading(), result.Method)
+		fmt.Fprintf(&b, "\n### %s\n\n`%s`: %s\n", result.Title, result.Name, result.Method)
 		writeTable(&b, result.seriesRows())
-		b.WriteString("\n")
 		writeTable(&b, result.verdictRows())
-		fmt.Fprintf(&b, "\n`make bench ARGS=\"--only %s\"`, measured on %s.\n", result.Name, result.Began.Format(time.DateOnly))
-	}
-
-	var settings []Setting
-	names := map[Setting][]string{}
-	for _, result := range r.Results {
-		if !slices.Contains(settings, result.Setting) {
-			settings = append(settings, result.Setting)
+		for _, f := range result.Failures {
+			// Later lines quote logs. They stay in the JSON file.
+			reason, _, _ := strings.Cut(f.Reason, "\n")
+			fmt.Fprintf(&b, "\n**Failed:** `%s`\n", strings.ReplaceAll(reason, "`", "'"))
 		}
-		names[result.Setting] = append(names[result.Setting], result.Name)
+		if t := result.Derived; t != nil {
+			fmt.Fprintf(&b, "\n### %s\n\n%s\n", t.Title, t.Caption)
+			writeTable(&b, t.Rows)
+		}
 	}
-	b.WriteString("\n### Hardware and versions\n")
-	for _, s := range settings {
-		fmt.Fprintf(&b, "\nFor %s:\n\n- %s\n- %s\n- %s\n- Rounds: %d\n", strings.Join(names[s], ", "), s.Hardware, s.Versions, s.Servers, s.Rounds)
-	}
+	s := r.Setting
+	fmt.Fprintf(&b, "\n### Hardware and versions\n\nOne run of `make bench`, on %s.\n\n- %s\n- %s\n- %s\n", s.Began.Format(time.DateOnly), s.Hardware, s.Versions, s.Servers)
 	return b.String()
 }
 
+// writeTable writes nothing for a header alone.
 func writeTable(b *strings.Builder, rows [][]string) {
-	for i, row := range rows {
+	if len(rows) < 2 {
+		return
+	}
+	fmt.Fprintf(b, "\n| %s |\n%s|\n", strings.Join(rows[0], " | "), strings.Repeat("|---", len(rows[0])))
+	for _, row := range rows[1:] {
 		fmt.Fprintf(b, "| %s |\n", strings.Join(row, " | "))
-		if i == 0 {
-			b.WriteString(strings.Repeat("|---", len(row)) + "|\n")
-		}
 	}
 }
 
-// heading marks a scaled run, whose figures are not comparable with the targets.
-func (r *Result) heading() string {
-	if r.Setting.Scale != 1 {
-		return fmt.Sprintf("%s [at scale %g]", r.Title, r.Setting.Scale)
-	}
-	return r.Title
-}
-
+// seriesRows leaves out the readings that verdictRows shows, so that each figure stands once.
 func (r *Result) seriesRows() [][]string {
-	rows := [][]string{{"Contestant", "Reading", "Median", "Lowest to highest"}}
+	rows := [][]string{{"Contestant", "Reading", "Median", "Spread"}}
 	for _, s := range slices.Concat(r.byMetric()...) {
-		rows = append(rows, []string{s.Contestant, s.Metric.Name, s.Metric.Format(s.Median), number(s.Min) + " to " + number(s.Max)})
+		if !slices.ContainsFunc(r.Verdicts, func(v Verdict) bool { return v.Of == s.Ref && !v.isRatio() }) {
+			rows = append(rows, []string{s.Contestant, s.Metric.Name, s.Metric.Format(s.Median), spread(s.Rounds)})
+		}
 	}
 	return rows
 }
 
 func (r *Result) verdictRows() [][]string {
-	rows := [][]string{{"Target", "Measured", "Wanted", "Verdict"}}
+	rows := [][]string{{"Target", "Median", "Spread", "Wanted", "Verdict"}}
 	for _, v := range r.Verdicts {
-		unit := "x"
-		if v.Over == (Ref{}) {
-			unit = " " + v.Of.Metric.Unit
+		unit := " " + v.Of.Metric.Unit
+		if v.isRatio() {
+			unit = "x"
 		}
-		wanted, verdict := fmt.Sprintf("at least %g%s", v.AtLeast, unit), "missed"
-		if v.Below != 0 {
-			wanted = fmt.Sprintf("under %g%s", v.Below, unit)
+		median, verdict := "", string(v.Outcome)
+		if len(v.Values) > 0 {
+			median = number(Quantile(v.Values, 0.5)) + unit
 		}
-		if v.Met {
-			verdict = "met"
+		if v.InTen > 0 && len(v.Values) > 1 && v.Outcome != Failed {
+			verdict += fmt.Sprintf(": kept in %d", v.roundsKept())
 		}
-		rows = append(rows, []string{v.Name, number(v.Value) + unit, wanted, verdict})
+		rows = append(rows, []string{v.Name, median, v.spread(), v.wanted(unit), verdict})
 	}
 	return rows
+}
+
+func (v Verdict) wanted(unit string) string {
+	text := fmt.Sprintf("at least %g%s", v.AtLeast, unit)
+	if v.Below != 0 {
+		text = fmt.Sprintf("under %g%s", v.Below, unit)
+	}
+	switch {
+	case v.InTen == 0 || len(v.Values) < 2:
+		return text
+	case v.InTen == EveryRound:
+		return text + " in every round"
+	}
+	return fmt.Sprintf("%s in %d rounds of 10", text, v.InTen)
+}
+
+func (v Verdict) spread() string {
+	if low, high, ok := medianInterval(v.Values); ok && v.InTen == 0 {
+		return fmt.Sprintf("interval %s to %s, from %d rounds", number(low), number(high), len(v.Values))
+	}
+	return spread(v.Values)
+}
+
+func spread(rounds []float64) string {
+	switch len(rounds) {
+	case 0:
+		return ""
+	case 1:
+		return "one round"
+	}
+	return fmt.Sprintf("%s to %s in %d rounds", number(slices.Min(rounds)), number(slices.Max(rounds)), len(rounds))
 }
 
 // Format returns a value with its unit.
@@ -111,7 +144,12 @@ func number(value float64) string {
 	if rounded < 1000 {
 		return strconv.FormatFloat(rounded, 'f', 2-int(math.Floor(math.Log10(rounded)+1e-9)), 64)
 	}
-	text := strconv.FormatFloat(rounded, 'f', 0, 64)
+	return Count(int(rounded))
+}
+
+// Count writes a number that is not negative with its thousands grouped.
+func Count(n int) string {
+	text := strconv.Itoa(n)
 	for i := len(text) - 3; i > 0; i -= 3 {
 		text = text[:i] + "," + text[i:]
 	}
