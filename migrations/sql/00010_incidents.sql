@@ -16,3 +16,4 @@ CREATE INDEX inbox_aside_listed_waiting ON {schema}.inbox_aside (consumer, seq) 
 CREATE INDEX inbox_aside_listed_failing ON {schema}.inbox_aside (consumer, seq) WHERE seq > 0 AND parked_at IS NULL AND reason <> '';
 CREATE INDEX outbox_aside_listed_parked ON {schema}.outbox_aside (seq) WHERE seq > 0 AND parked_at IS NOT NULL;
 CREATE INDEX outbox_aside_listed_waiting ON {schema}.outbox_aside (seq) WHERE seq > 0 AND parked_at IS NULL;
+CREATE INDEX outbox_aside_listed_failing ON {schema}.outbox_aside (seq) WHERE seq > 0 AND parked_at IS NULL AND reason <> '';
