@@ -18,7 +18,8 @@ import (
 type Message struct {
 	// State is one of:
 	//   - "parked": it waits for an operator;
-	//   - "held": it waits behind an earlier one of its key;
+	//   - "held": it waits behind an earlier one of its key or, in an inbox,
+	//     because its type is paused or its key is busy;
 	//   - "pending": the relay keeps trying to publish it;
 	//   - "retrying": the consumer tries it again at RetryAt;
 	//   - "intercepted": it will be parked when it arrives;

@@ -93,7 +93,7 @@ type ConsumerStatus struct {
 	Schema   string   `json:"schema"`
 	Topics   []string `json:"topics"`
 	// Parked messages wait for an operator, Retrying ones for their next
-	// attempt, and Held ones behind either.
+	// attempt, and Held ones behind either, for a pause, or for their busy key.
 	Parked   int64 `json:"parked"`
 	Retrying int64 `json:"retrying"`
 	Held     int64 `json:"held"`

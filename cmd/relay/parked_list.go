@@ -32,8 +32,10 @@ func (p *parked) listCommand() *cobra.Command {
 			},
 			func(out page, m admin.Message) {
 				reason := m.Reason
-				if m.State == "held" {
-					reason = cmp.Or(reason, "behind "+cmp.Or(m.HeldByBizID, "a pause"))
+				if m.HeldByBizID != "" {
+					reason = cmp.Or(reason, "behind "+m.HeldByBizID)
+				} else if m.State == "held" {
+					reason = cmp.Or(reason, "its type is paused, or its key is busy")
 				}
 				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", m.State, cmp.Or(m.ID, "-"), m.Topic, m.Key, m.Type, m.BizID, clock(m.ParkedAt), seqOf(m), reason)
 			})

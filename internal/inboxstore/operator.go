@@ -13,8 +13,9 @@ import (
 // It covers every consumer of a schema.
 type Operator struct{ DB operatordb.DB }
 
-// The state of the inbox_aside row a.
+// The state of the inbox_aside row a. One that waits at a gate, or for its busy key, is held and not failing.
 const opInboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
+	WHEN a.waits_for <> 'key' OR a.deferred AND a.reason = '' THEN 'held'
 	WHEN EXISTS (SELECT FROM {schema}.inbox_aside AS p WHERE p.consumer = a.consumer AND p.topic = a.topic AND p.key = a.key
 		AND p.seq < a.seq) THEN 'held'
 	ELSE 'retrying' END`
@@ -72,8 +73,8 @@ WITH parked AS (
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NOT NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), waiting AS (
 	SELECT count(*) FILTER (WHERE state = 'retrying') AS retrying, count(*) FILTER (WHERE state = 'held') AS held,
-		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying') AS due
-	FROM (SELECT retry_at, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying' OR its_turn) AS due
+	FROM (SELECT retry_at, deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), failing AS (
 	SELECT count(*) AS n, min(since) AS since, min(retry_at) AS due

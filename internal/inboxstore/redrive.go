@@ -15,7 +15,8 @@ type Row struct {
 	Forced bool
 
 	key Key
-	seq int64
+	// nextSeq is that of the key's next row, or 0.
+	seq, nextSeq int64
 	// After a failover that loses commits, seq may name another message, or an
 	// older row of the key may be back. So a Row holds for one epoch only.
 	epoch int64
@@ -24,13 +25,18 @@ type Row struct {
 const (
 	// The oldest rows are chosen before it is asked whether they may run. The last
 	// one that is returned may take the payloads past a mebibyte.
-	oldestSQL = `SELECT seq, attempts, forced, event_time, origin, exact, headers, payload FROM (
-			SELECT *, bool_and(parked_at IS NULL AND retry_at <= now()) OVER so_far AS due, sum(bytes) OVER so_far - bytes AS bytes_before
+	//
+	// The search starts at row $5 only if that is still there. Otherwise the key may
+	// have had no rows for a moment, in which a reprocess can store some with lower numbers.
+	oldestSQL = `SELECT seq, next_seq, attempts, forced, event_time, origin, exact, headers, payload FROM (
+			SELECT *, bool_and(parked_at IS NULL AND retry_at <= now()) OVER so_far AS due, sum(bytes) OVER so_far - bytes AS bytes_before,
+				coalesce(lead(seq) OVER so_far, 0) AS next_seq
 			FROM (SELECT *, coalesce(octet_length(payload), 0) + pg_column_size(headers) AS bytes FROM {schema}.inbox_aside
-				WHERE (consumer, topic, key) = ($1, $2, $3) AND seq > (SELECT CASE WHEN {schema}.inbox_epoch() = $4 THEN $5::bigint ELSE 0 END)
-				ORDER BY seq LIMIT $6) AS oldest
+				WHERE (consumer, topic, key) = ($1, $2, $3) AND seq >= coalesce(
+					(SELECT seq FROM {schema}.inbox_aside WHERE (consumer, topic, key, seq) = ($1, $2, $3, $5) AND (SELECT {schema}.inbox_epoch()) = $4), 0)
+				ORDER BY seq LIMIT $6::bigint + 1) AS oldest
 			WINDOW so_far AS (ORDER BY seq)
-		) AS judged WHERE due AND bytes_before < 1 << 20 ORDER BY seq`
+		) AS judged WHERE due AND bytes_before < 1 << 20 ORDER BY seq LIMIT $6::bigint`
 
 	takeSQL = `SELECT {schema}.inbox_epoch() = $6 AND {schema}.inbox_take_rows($1, $2, $3, $4, $5)`
 
@@ -46,7 +52,7 @@ const (
 // Oldest reads up to most of a key's oldest rows, as far as they may run now.
 //
 // after, if not nil, is a row that the caller has taken, like all before it. The
-// search then starts there, and not among the index's entries for deleted rows.
+// search then starts behind it, and not among the index's entries for deleted rows.
 func (c *Consumer) Oldest(ctx context.Context, key Key, after *Row, most int) (rows []Row, messages []Message, err error) {
 	if after == nil {
 		after = &Row{}
@@ -59,8 +65,8 @@ func (c *Consumer) Oldest(ctx context.Context, key Key, after *Row, most int) (r
 	)
 	trip := indexedTrip()
 	scan(trip.Queue(c.epoch), &row.epoch)
-	forEachRow(trip.Queue(c.schema.SQL(oldestSQL), c.name, key.Topic, key.Key, after.epoch, after.seq, most),
-		[]any{&row.seq, &row.Attempts, &row.Forced, &eventTime, &m.Origin, &exact, &headers, &m.Payload}, func() {
+	forEachRow(trip.Queue(c.schema.SQL(oldestSQL), c.name, key.Topic, key.Key, after.epoch, after.nextSeq, most),
+		[]any{&row.seq, &row.nextSeq, &row.Attempts, &row.Forced, &eventTime, &m.Origin, &exact, &headers, &m.Payload}, func() {
 			for i, part := range m.exactParts() {
 				if i < len(exact) {
 					*part = string(exact[i])
