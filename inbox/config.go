@@ -62,6 +62,9 @@ type Config struct {
 	Retention time.Duration
 	// Archive moves expired claims to the table inbox_archive instead of deleting them.
 	Archive bool
+	// DiscardRetention, if positive, is how long a discarded message's error text stays.
+	// The rest of its record goes then too, or with its claim if that is later.
+	DiscardRetention time.Duration
 	// Filter, if set, turns known duplicates away before they reach a transaction.
 	// Make one with NewMemoryFilter or the package redisfilter.
 	Filter Filter

@@ -2,6 +2,7 @@ package inbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -53,11 +54,33 @@ func removeAll(ctx context.Context, removeBatch func(context.Context) (int64, er
 	}
 }
 
+// cleanUpRecords removes what has expired of the records that are kept for operators.
+func (in *Inbox) cleanUpRecords(ctx context.Context) error {
+	claims, discards := in.cfg.Retention, in.cfg.DiscardRetention
+	var errs []error
+	for _, kind := range []struct {
+		wanted      bool
+		retention   time.Duration
+		removeBatch func(context.Context, time.Duration) (int64, error)
+	}{
+		{claims > 0, claims, in.store.RemoveMismatches},
+		{claims > 0, claims, in.store.RemoveHistory},
+		{discards > 0, discards, in.store.BlankDiscards},
+		{discards > 0 && claims > 0, max(discards, claims), in.store.RemoveDiscards},
+	} {
+		if kind.wanted {
+			_, err := removeAll(ctx, func(ctx context.Context) (int64, error) { return kind.removeBatch(ctx, kind.retention) })
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
 func (in *Inbox) keepClean(ctx context.Context) {
 	for more := true; more; more = pace.Sleep(ctx, cleanEvery) {
 		removed, err := in.CleanUp(ctx)
-		if err == nil && in.cfg.Retention > 0 {
-			_, err = removeAll(ctx, func(ctx context.Context) (int64, error) { return in.store.RemoveMismatches(ctx, in.cfg.Retention) })
+		if err == nil {
+			err = in.cleanUpRecords(ctx)
 		}
 		if removed > 0 {
 			in.report.log.DebugContext(ctx, "expired claims removed", "claims", removed)

@@ -166,3 +166,22 @@ func TestThreeCleanersWorkInShortBatchesUnderLiveTraffic(t *testing.T) {
 	require.Empty(t, w.applied("again"))
 	require.Zero(t, live.logs.Count("deadlock"))
 }
+
+func TestADiscardLosesItsErrorTextAtItsRetentionAndItsRecordWithItsClaim(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	w.exec(`INSERT INTO {schema}.inbox_discarded
+			SELECT 1, now() - days * interval '1 day', 'stock', '', '', 's', 't', name, '', '', 'why', '', ''
+			FROM (VALUES ('new', 1), ('claimed', 100), ('old', 100)) AS d(name, days);
+		INSERT INTO {schema}.inbox (biz_id, consumer, source, type) VALUES ('claimed', 'stock', 's', 't');
+		INSERT INTO {schema}.message_history (noted_at, what, consumer, biz_id, source, type, occurrence, message_id, topic, key)
+			SELECT discarded_at, 'failed', consumer, biz_id, '', '', '', '', '', '' FROM {schema}.inbox_discarded`)
+	c := w.start(inbox.Config{}, nil)
+	w.awaitCount("{schema}.message_history", 1)
+	require.NoError(t, c.stop())
+	require.Equal(t, 3, w.count("{schema}.inbox_discarded WHERE failure = 'why'"))
+
+	w.start(inbox.Config{DiscardRetention: 30 * day}, nil)
+	w.awaitCount("{schema}.inbox_discarded", 2)
+	require.Equal(t, []string{"claimed:", "new:why"}, column[string](w, `SELECT biz_id || ':' || failure FROM {schema}.inbox_discarded ORDER BY 1`))
+}

@@ -18,6 +18,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/pgonce/pgonce/internal/schema"
@@ -41,6 +42,9 @@ type Config struct {
 	// History records each applied move in pgonce's table machine_history.
 	// Without it, a machine needs none of pgonce's tables.
 	History bool
+	// HistoryRetention, if positive, is how old a move must be for [Machine.CleanUp]
+	// to remove it from the history.
+	HistoryRetention time.Duration
 	// Schema holds pgonce's tables. The default is "pgonce".
 	Schema string
 }
@@ -49,6 +53,7 @@ type Config struct {
 type Machine struct {
 	table   string // for people
 	history bool
+	cleanup cleanup
 	moves   map[string]statement // by target
 }
 
@@ -74,6 +79,7 @@ func New(cfg Config) (*Machine, error) {
 		return nil, fmt.Errorf("machine: Config.Transitions %w", err)
 	}
 	m := &Machine{table: strings.Join(cfg.table(), "."), history: cfg.History, moves: map[string]statement{}}
+	m.cleanup = cleanup{schema: own, column: cfg.StatusColumn, retention: cfg.HistoryRetention}
 	for to, from := range sources {
 		m.moves[to] = newStatement(&cfg, own, from, to)
 	}

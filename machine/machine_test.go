@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
@@ -295,4 +296,21 @@ func TestABadConfigNamesItsField(t *testing.T) {
 		_, err := machine.New(cfg)
 		require.ErrorContains(t, err, want)
 	}
+}
+
+func TestCleanUpRemovesOnlyThisMachinesExpiredMoves(t *testing.T) {
+	s := newShop(t)
+	s.exec(`INSERT INTO {schema}.machine_history (moved_at, table_name, column_name, row_id, from_status, to_status)
+		SELECT now() - i % 2 * interval '2 days', name, 'status', i, '', ''
+		FROM generate_series(1, 5000) AS i, unnest(ARRAY['{schema}.orders', 'other']) AS name;
+		UPDATE {schema}.machine_history SET table_name = replace(table_name, '"', '')`)
+	removed, err := s.CleanUp(t.Context(), s.pool)
+	require.NoError(t, err)
+	require.Zero(t, removed)
+
+	s.declare(machine.Config{Table: "orders", History: true, HistoryRetention: 24 * time.Hour})
+	removed, err = s.CleanUp(t.Context(), s.pool)
+	require.NoError(t, err)
+	require.EqualValues(t, 2500, removed)
+	require.Equal(t, "7500", s.text(`SELECT count(*)::text FROM {schema}.machine_history`))
 }

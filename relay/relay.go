@@ -48,6 +48,9 @@ type Config struct {
 	// Archive moves expired events to the table outbox_archive instead of
 	// deleting them.
 	Archive bool
+	// DiscardRetention, if positive, is how long the record of a discarded event
+	// stays. It never goes before the event does.
+	DiscardRetention time.Duration
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 	// TracerProvider and MeterProvider default to OpenTelemetry's global ones.
@@ -109,7 +112,7 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 		cluster:   cluster,
 		holder:    holder,
 		leaseTime: lease,
-		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, defaultRetention), Archive: cfg.Archive, Batch: cleanBatch},
+		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, defaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: cleanBatch},
 		log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
 		meters:    meters,
 	}, nil

@@ -26,10 +26,14 @@ func (t *term) cleanUp(ctx context.Context) error {
 		if err := t.audit(ctx); err != nil {
 			return err
 		}
-		if t.retention.Keep < 0 {
-			continue
+		var err error
+		if t.retention.Keep > 0 {
+			err = t.deleteExpired(ctx)
 		}
-		if err := t.deleteExpired(ctx); err != nil && ctx.Err() == nil && trouble.Fail(err) {
+		if err == nil {
+			err = t.forgetRecords(ctx)
+		}
+		if err != nil && ctx.Err() == nil && trouble.Fail(err) {
 			t.log.Warn("cleanup failed; publishing goes on", "error", err)
 		}
 	}
@@ -62,6 +66,19 @@ func (t *term) deleteEvents(ctx context.Context, after, upTo int64) error {
 		began := time.Now()
 		var err error
 		if after, err = t.lease.DeleteExpired(ctx, t.retention, after, upTo); err != nil || after == 0 {
+			return err
+		}
+		if !pace.Sleep(ctx, time.Since(began)) {
+			return ctx.Err()
+		}
+	}
+}
+
+// forgetRecords removes what has expired of the records that are kept for operators.
+func (t *term) forgetRecords(ctx context.Context) error {
+	for {
+		began := time.Now()
+		if removed, err := t.store.ForgetRecords(ctx, t.retention); err != nil || removed == 0 {
 			return err
 		}
 		if !pace.Sleep(ctx, time.Since(began)) {

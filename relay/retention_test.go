@@ -62,3 +62,25 @@ func TestRetentionKeepsRecentEvents(t *testing.T) {
 	r.awaitCount(0, "{s}.outbox WHERE payload = 'a1'")
 	require.Equal(t, 3, r.count("{s}.outbox"))
 }
+
+func TestTheRecordOfADiscardExpiresOnlyOnRequestAndNeverBeforeItsEvent(t *testing.T) {
+	t.Parallel()
+	for retention, left := range map[time.Duration]int{0: 3, time.Hour: 2} {
+		t.Run(retention.String(), func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t)
+			// The gap below it keeps the event from expiring.
+			r.enqueue(r.begin(), "open1")
+			r.commit("kept1")
+			r.exec(`INSERT INTO {s}.outbox_discarded SELECT position, now() - interval '1 day', id, '', '', '', '', '' FROM {s}.outbox;
+				INSERT INTO {s}.outbox_discarded VALUES (8, now() - interval '1 day', 'old', '', '', '', '', ''), (9, now(), 'new', '', '', '', '', '')`)
+			r.startWith(r.pool, r.out, relay.Config{Retention: time.Second, DiscardRetention: retention})
+			for range 2 { // The second cleanup shows that the first has ended.
+				r.exec(`INSERT INTO {s}.message_history (what, consumer, biz_id, source, type, occurrence, message_id, topic, key)
+					VALUES ('retried', '', '', '', '', '', '', '', '')`)
+				r.awaitCount(0, "{s}.message_history")
+			}
+			require.Equal(t, left, r.count("{s}.outbox_discarded"))
+		})
+	}
+}

@@ -24,12 +24,14 @@ type runOptions struct {
 	adminAddr, name     string
 	logLevel, logFormat string
 	lease, retention    duration
+	discardRetention    duration
 	archive             bool
 	dashboard           dashboardOptions
 }
 
 func (a *app) runCommand() *cobra.Command {
 	o := &runOptions{lease: duration{Duration: 6 * time.Second}, retention: duration{Duration: 7 * day, mayBeForever: true}}
+	o.discardRetention.mayBeForever = true
 	cmd := &cobra.Command{
 		Use:   "run",
 		Short: "Publish the outbox to Kafka until stopped",
@@ -54,11 +56,12 @@ On any address but loopback the dashboard needs a token.`,
 	flags.StringVar(&o.name, "name", "", "this relay's name in status and logs; the host's name if unset")
 	flags.Var(&o.lease, "lease", "how long standbys wait for a relay that has gone silent")
 	flags.Var(&o.retention, "retention", "how long published events stay, or forever")
+	flags.Var(&o.discardRetention, "discard-retention", "how long the records of discarded events stay; for good if unset")
 	flags.BoolVar(&o.archive, "archive", false, "move expired events to outbox_archive instead of deleting them")
 	flags.StringVar(&o.logLevel, "log-level", "info", "debug, info, warn or error")
 	flags.StringVar(&o.logFormat, "log-format", "json", "json or text")
 	flagenv.Bind(flags, "admin-addr", "ADMIN_ADDR", "name", "PGONCE_RELAY_NAME", "lease", "PGONCE_LEASE", "retention", "PGONCE_RETENTION",
-		"archive", "PGONCE_ARCHIVE", "log-level", "LOG_LEVEL", "log-format", "LOG_FORMAT")
+		"discard-retention", "PGONCE_DISCARD_RETENTION", "archive", "PGONCE_ARCHIVE", "log-level", "LOG_LEVEL", "log-format", "LOG_FORMAT")
 	o.dashboard.bind(flags)
 	o.bindConsumers(flags)
 	o.bindGroups(flags)
@@ -98,7 +101,8 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 
 	publishing, err := relay.New(pool, publisher, relay.Config{
 		Schema: string(name), Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
-		Logger: o.log, TracerProvider: telemetry.TracerProvider, MeterProvider: telemetry.MeterProvider,
+		DiscardRetention: o.discardRetention.Duration,
+		Logger:           o.log, TracerProvider: telemetry.TracerProvider, MeterProvider: telemetry.MeterProvider,
 	})
 	if err != nil {
 		return mistake("%s", strings.Replace(err.Error(), "relay: Config.Lease", "PGONCE_LEASE (--lease)", 1))

@@ -18,6 +18,32 @@ const (
 			RETURNING 1
 		)
 		SELECT count(*) FROM gone`
+
+	forgetHistorySQL = `WITH gone AS (
+			DELETE FROM {schema}.message_history WHERE ctid = ANY (ARRAY(
+				SELECT ctid FROM {schema}.message_history WHERE consumer = $1 AND noted_at < now() - $2::bigint * interval '1 microsecond' LIMIT 2000))
+			RETURNING 1
+		)
+		SELECT count(*) FROM gone`
+
+	blankDiscardsSQL = `WITH blanked AS (
+			UPDATE {schema}.inbox_discarded SET failure = '' WHERE ctid = ANY (ARRAY(
+				SELECT ctid FROM {schema}.inbox_discarded
+				WHERE consumer = $1 AND discarded_at < now() - $2::bigint * interval '1 microsecond' AND failure <> '' LIMIT 2000 FOR UPDATE SKIP LOCKED))
+			RETURNING 1
+		)
+		SELECT count(*) FROM blanked`
+
+	// Without its record, a discarded message's claim would pass for applied.
+	forgetDiscardsSQL = `WITH gone AS (
+			DELETE FROM {schema}.inbox_discarded WHERE ctid = ANY (ARRAY(
+				SELECT ctid FROM {schema}.inbox_discarded AS d WHERE consumer = $1 AND discarded_at < now() - $2::bigint * interval '1 microsecond'
+					AND NOT EXISTS (SELECT FROM {schema}.inbox AS i
+						WHERE (i.biz_id, i.consumer, i.source, i.type, i.occurrence) = (d.biz_id, d.consumer, d.source, d.type, d.occurrence) OFFSET 0)
+				LIMIT 2000 FOR UPDATE SKIP LOCKED))
+			RETURNING 1
+		)
+		SELECT count(*) FROM gone`
 )
 
 // Cleanup is one pass over a consumer's expired claims.
@@ -48,9 +74,28 @@ func (p *Cleanup) RemoveClaims(ctx context.Context) (removed int64, err error) {
 
 // RemoveMismatches removes a batch of the mismatches that an operator cleared
 // more than retention ago, and returns its size.
-func (c *Consumer) RemoveMismatches(ctx context.Context, retention time.Duration) (removed int64, err error) {
+func (c *Consumer) RemoveMismatches(ctx context.Context, retention time.Duration) (int64, error) {
+	return c.expire(ctx, forgetMismatchesSQL, retention)
+}
+
+// RemoveHistory is the same for the consumer's rows of message_history.
+func (c *Consumer) RemoveHistory(ctx context.Context, retention time.Duration) (int64, error) {
+	return c.expire(ctx, forgetHistorySQL, retention)
+}
+
+// BlankDiscards is the same for the error texts in the records of discards.
+func (c *Consumer) BlankDiscards(ctx context.Context, retention time.Duration) (int64, error) {
+	return c.expire(ctx, blankDiscardsSQL, retention)
+}
+
+// RemoveDiscards is the same for the records of discards whose claims are gone.
+func (c *Consumer) RemoveDiscards(ctx context.Context, retention time.Duration) (int64, error) {
+	return c.expire(ctx, forgetDiscardsSQL, retention)
+}
+
+func (c *Consumer) expire(ctx context.Context, statement string, retention time.Duration) (rows int64, err error) {
 	trip := ownTrip()
-	scan(trip.Queue(c.schema.SQL(forgetMismatchesSQL), c.name, retention.Microseconds()), &removed)
+	scan(trip.Queue(c.schema.SQL(statement), c.name, retention.Microseconds()), &rows)
 	err = c.send(ctx, trip)
-	return removed, err
+	return rows, err
 }

@@ -15,6 +15,8 @@ type Retention struct {
 	Keep time.Duration
 	// Archive moves the events to outbox_archive instead of deleting them.
 	Archive bool
+	// Discards, if positive, is how long the record of a discard stays.
+	Discards time.Duration
 	// Batch bounds one transaction.
 	Batch Limit
 }
@@ -87,4 +89,30 @@ const forgetCheckpointsSQL = `
 // how many. The one at that position stays, to date the events that were spared.
 func (l *Lease) ForgetCheckpoints(ctx context.Context, below int64) (removed int64, err error) {
 	return l.store.change(ctx, forgetCheckpointsSQL, l.holder, l.Term, below)
+}
+
+const forgetHistorySQL = `
+	DELETE FROM {schema}.message_history WHERE ctid = ANY (ARRAY(
+		SELECT ctid FROM {schema}.message_history WHERE consumer = '' AND noted_at < now() - make_interval(secs => $1) LIMIT $2::bigint))`
+
+// Without its record, a discarded event would pass for published, and a replay would send it.
+const forgetDiscardsSQL = `
+	DELETE FROM {schema}.outbox_discarded WHERE ctid = ANY (ARRAY(
+		SELECT ctid FROM {schema}.outbox_discarded AS d WHERE discarded_at < now() - make_interval(secs => $1)
+			AND NOT EXISTS (SELECT FROM {schema}.outbox AS o WHERE (o.position, o.id) = (d.position, d.id) AND ` + wire.NotBlank + ` OFFSET 0)
+		LIMIT $2::bigint))`
+
+// ForgetRecords removes a batch each of the outbox's expired history and, if they
+// have a retention, of the records of discards. It returns how many rows.
+func (s *Store) ForgetRecords(ctx context.Context, r Retention) (removed int64, err error) {
+	if r.Keep > 0 {
+		if removed, err = s.change(ctx, forgetHistorySQL, r.Keep.Seconds(), r.Batch.Events); err != nil {
+			return 0, err
+		}
+	}
+	if r.Discards <= 0 {
+		return removed, nil
+	}
+	discards, err := s.change(ctx, forgetDiscardsSQL, max(r.Discards, r.Keep).Seconds(), r.Batch.Events)
+	return removed + discards, err
 }

@@ -121,5 +121,6 @@ REVOKE EXECUTE ON FUNCTION {schema}.inbox_reserve FROM PUBLIC;
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'EXECUTE ON FUNCTION {schema}.inbox_reserve');
 
 -- For the retention of discards.
-CREATE INDEX outbox_discarded_age ON {schema}.outbox_discarded (discarded_at, position);
-CREATE INDEX inbox_discarded_age ON {schema}.inbox_discarded (consumer, discarded_at, seq);
+CREATE INDEX outbox_discarded_age ON {schema}.outbox_discarded (discarded_at);
+CREATE INDEX inbox_discarded_age ON {schema}.inbox_discarded (consumer, discarded_at);
+CREATE INDEX inbox_discarded_failure ON {schema}.inbox_discarded (consumer, discarded_at) WHERE failure <> '';
