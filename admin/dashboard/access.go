@@ -13,18 +13,23 @@ import (
 	"strings"
 )
 
-const minToken = 16
+const (
+	minToken = 16
+	// refreshHeader marks the requests that live.js sends by itself.
+	refreshHeader = "Pgonce-Refresh"
+)
 
-// access decides who is served. It does no I/O.
+// access decides who is served.
 type access struct {
 	// digest is nil without a token. Comparing digests hides the token's length too.
 	digest  []byte
 	hosts   []string
 	origins *http.CrossOriginProtection
+	guesses *throttle
 }
 
 func newAccess(token string, hosts []string) (access, error) {
-	a := access{origins: http.NewCrossOriginProtection()}
+	a := access{origins: http.NewCrossOriginProtection(), guesses: newThrottle()}
 	if token != "" {
 		if token = strings.TrimSpace(token); len(token) < minToken {
 			return a, fmt.Errorf("dashboard: Config.Token is too short: give %d random characters or more", minToken)
@@ -55,13 +60,37 @@ func digest(token string) []byte {
 	return sum[:]
 }
 
+// admit reports whether r is to be served. If not, it has answered.
+func (a access) admit(w http.ResponseWriter, r *http.Request) bool {
+	status, why := a.refuse(r)
+	switch {
+	case status == 0:
+		if a.digest != nil {
+			a.guesses.remember(w, r)
+		}
+		return true
+	case status == http.StatusTooManyRequests:
+		w.Header().Set("Retry-After", "3")
+	// A refresh with a token that has expired gets no challenge. That would open the
+	// browser's dialog unasked, and keep from the page why its refresh has failed.
+	case status == http.StatusUnauthorized && (r.Header.Get(refreshHeader) == "" || tokenOf(r) == ""):
+		w.Header().Set("WWW-Authenticate", `Basic realm="pgonce", charset="UTF-8"`)
+	}
+	http.Error(w, why, status)
+	return false
+}
+
 // refuse returns the status and reason with which to turn r away, or 0.
 func (a access) refuse(r *http.Request) (status int, why string) {
+	token := tokenOf(r)
+	right := subtle.ConstantTimeCompare(a.digest, digest(token)) == 1
 	switch {
 	case a.digest == nil && !direct(r):
 		return http.StatusForbidden, "Without a token the dashboard serves only this machine, over loopback and through no proxy. " +
 			"Set one: ADMIN_TOKEN for the relay, Config.Token in Go."
-	case a.digest != nil && subtle.ConstantTimeCompare(a.digest, digest(tokenOf(r))) != 1:
+	case a.digest != nil && token != "" && !a.guesses.admit(r, right):
+		return http.StatusTooManyRequests, "Too many wrong tokens have come from your address. Try again in a few seconds."
+	case a.digest != nil && !right:
 		return http.StatusUnauthorized, "Give the token: as the password, with your own name as the user, or as a bearer token."
 	case !a.allowsHost(hostName(r.Host)):
 		return http.StatusForbidden, "The dashboard does not answer to this host name. Use localhost, or set a token and " +

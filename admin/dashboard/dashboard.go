@@ -100,11 +100,7 @@ func (d *dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	header.Set("Cache-Control", "no-store")
 	// With no-referrer, a browser would send our own forms with the origin "null".
 	header.Set("Referrer-Policy", "same-origin")
-	if status, why := d.access.refuse(r); status != 0 {
-		if status == http.StatusUnauthorized {
-			header.Set("WWW-Authenticate", `Basic realm="pgonce", charset="UTF-8"`)
-		}
-		http.Error(w, why, status)
+	if !d.access.admit(w, r) {
 		return
 	}
 	r = r.Clone(r.Context())
