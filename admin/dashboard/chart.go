@@ -10,6 +10,12 @@ import (
 // The size of a chart's SVG, which the page stretches.
 const chartWidth, chartHeight = 600, 100
 
+const (
+	// maxGap is the longest time between readings that a chart bridges.
+	maxGap = time.Minute
+	window = 5 * time.Minute
+)
+
 type chart struct {
 	Name, Unit, Note string
 	Top              float64
@@ -22,6 +28,7 @@ type chart struct {
 type line struct {
 	Name, Class string
 	Now         float64
+	Estimated   bool
 	// Stroke and Area are SVG paths.
 	Stroke, Area string
 
@@ -32,7 +39,7 @@ type line struct {
 func charts(history []sample, scraped bool) []chart {
 	all := []chart{
 		{Name: "Backlog", Unit: "messages", Note: "Not yet published, and not yet consumed.", Lines: []line{
-			{Name: "in the outbox", Class: "outbox", value: func(s sample) float64 { return s.backlog }},
+			{Name: "in the outbox", Class: "outbox", Estimated: history[len(history)-1].estimated, value: func(s sample) float64 { return s.backlog }},
 			{Name: "consumer lag", Class: "inbox", value: func(s sample) float64 { return s.lag }},
 		}},
 		{Name: "Throughput", Unit: "per second", Note: "Relayed includes events rolled back or set aside.", Lines: []line{
@@ -101,4 +108,36 @@ func roundUp(v float64) float64 {
 		}
 	}
 	return 10 * unit
+}
+
+// unknown stands for a value that was not measured. It is never drawn as zero.
+var unknown = math.NaN()
+
+func known(v float64) bool { return !math.IsNaN(v) && !math.IsInf(v, 0) }
+
+// plus adds the values that are known.
+func plus(a, b float64) float64 {
+	switch {
+	case !known(a):
+		return b
+	case !known(b):
+		return a
+	}
+	return a + b
+}
+
+func rate(increase float64, elapsed time.Duration) float64 {
+	if increase < 0 || elapsed <= 0 || elapsed > maxGap {
+		return unknown
+	}
+	return increase / elapsed.Seconds()
+}
+
+// sample is one point of the charts. The last three values are per second.
+type sample struct {
+	at time.Time
+	// estimated says that backlog is an estimate.
+	estimated                    bool
+	mark, backlog, lag           float64
+	relayed, applied, duplicates float64
 }

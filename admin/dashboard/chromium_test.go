@@ -34,6 +34,9 @@ type browser struct {
 
 type object = map[string]any
 
+// The widths of screens.
+const desktop, phone = 1280, 390
+
 func openBrowser(t *testing.T) *browser {
 	t.Helper()
 	path := testenv.Program(t, "chromium", "google-chrome", "chromium-browser")
@@ -68,8 +71,20 @@ func openBrowser(t *testing.T) *browser {
 	b.session = ids.SessionID
 	b.must("Runtime.enable", nil, nil)
 	b.must("Log.enable", nil, nil)
-	b.resize(1280, 900)
 	return b
+}
+
+// run is a subtest in the same tab, at a desktop's size. Starting a browser costs more than any of them.
+func (b *browser) run(name string, test func(*testing.T)) {
+	parent := b.t
+	defer func() { b.t = parent }()
+	parent.Run(name, func(t *testing.T) {
+		b.t, b.complaints = t, nil
+		b.resize(desktop, 900)
+		b.prefer("light")
+		test(t)
+		require.Empty(t, b.complaints)
+	})
 }
 
 func (b *browser) call(method string, params object, result any) error {
@@ -117,7 +132,7 @@ func (b *browser) must(method string, params object, result any) {
 func (b *browser) visit(url string) { b.t.Helper(); b.must("Page.navigate", object{"url": url}, nil) }
 
 func (b *browser) resize(width, height int) {
-	b.must("Emulation.setDeviceMetricsOverride", object{"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false}, nil)
+	b.must("Emulation.setDeviceMetricsOverride", object{"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width == phone}, nil)
 }
 
 func (b *browser) prefer(scheme string) {
@@ -148,15 +163,26 @@ func (b *browser) click(selector string) { b.t.Helper(); b.await(selector, "e.cl
 
 func (b *browser) fill(selector, text string) {
 	b.t.Helper()
-	b.await(selector, "e.focus(), true")
+	b.await(selector, "e.focus(), e.select(), true")
 	b.must("Input.insertText", object{"text": text}, nil)
 }
 
-func (b *browser) capture(name string) {
+// inspect checks that nothing on the page is off to the side of a desktop's screen or
+// a phone's, and that no markup from a message has run. With -screenshots it saves both.
+func (b *browser) inspect(name string) {
 	b.t.Helper()
-	if *screenshots != "" {
-		var image struct{ Data []byte }
-		b.must("Page.captureScreenshot", nil, &image)
-		require.NoError(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), image.Data, 0o600))
+	for _, width := range []int{phone, desktop} {
+		b.resize(width, 900)
+		b.await("html", fmt.Sprint("e.clientWidth > ", width-20, " && e.clientWidth <= ", width))
+		require.Empty(b.t, b.eval(`[...document.querySelectorAll("html, body *:not(input, svg *, #whose)")]
+			.filter(e => e.checkVisibility() && (e.getBoundingClientRect().right > document.documentElement.clientWidth + 1 || e.scrollWidth > e.clientWidth + 1 && e.clientWidth > 0))
+			.map(e => e.outerHTML.slice(0, 100)).join("\n")`), "%s at %d px", name, width)
+		if *screenshots != "" {
+			height := min(b.eval("document.documentElement.scrollHeight").(float64), 2000)
+			var image struct{ Data []byte }
+			b.must("Page.captureScreenshot", object{"captureBeyondViewport": true, "clip": object{"x": 0, "y": 0, "width": width, "height": height, "scale": 1}}, &image)
+			require.NoError(b.t, os.WriteFile(filepath.Join(*screenshots, fmt.Sprintf("%s-%d.png", name, width)), image.Data, 0o600))
+		}
 	}
+	require.Equal(b.t, "undefined", b.eval(`typeof window.injected`))
 }

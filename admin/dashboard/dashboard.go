@@ -1,28 +1,25 @@
-// Package dashboard is a web page over package admin: live backlog, throughput
-// and duplicates, the parked messages with retry and discard, and a search by
-// biz ID. It loads nothing from other servers.
+// Package dashboard is a web page over package admin: whether anything needs a
+// person, the failures by cause, one message's timeline, and the operations that end
+// an incident. Package admin decides and acts; this one only shows and asks. It loads
+// nothing from other servers.
 //
-// Its cost does not grow with the number of browsers. They share one reading,
-// taken only while somebody looks, and two searches or actions run at a time.
+// Its cost does not grow with the number of browsers. They share one reading, taken
+// only while somebody looks, and two searches and two actions run at a time.
 package dashboard
 
 import (
 	"cmp"
-	"context"
 	"embed"
 	"errors"
 	"log/slog"
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/pgonce/pgonce/admin"
 )
 
 const (
-	lookups       = 2
-	lookupTimeout = 15 * time.Second
-	maxForm       = 16 << 10
+	maxForm = 16 << 10
 
 	policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
 		"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -44,18 +41,21 @@ type Config struct {
 	// each process. Only consumers can count duplicates and applied messages, so
 	// without these the dashboard shows neither.
 	ConsumerMetrics []string
-	// Logger records each retry and discard. The default is slog.Default().
+	// Logger records each action. The default is slog.Default().
 	Logger *slog.Logger
 }
 
 type dashboard struct {
-	admin   *admin.Admin
-	access  access
-	monitor *monitor
-	pages   pages
-	log     *slog.Logger
-	slots   chan struct{}
-	mux     *http.ServeMux
+	admin *admin.Admin
+	// outboxes has that of admin first.
+	outboxes         []admin.Outbox
+	access           access
+	monitor          *monitor
+	pages            pages
+	log              *slog.Logger
+	lookups, actions slots
+	repeats          *repeats
+	mux              *http.ServeMux
 }
 
 // New checks cfg and returns the dashboard. It starts no goroutine. Every link
@@ -76,16 +76,32 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
+	outboxes := a.Outboxes()
 	d := &dashboard{
-		admin: a, access: access, monitor: newMonitor(a, sources), pages: pages,
-		log: cmp.Or(cfg.Logger, slog.Default()), slots: make(chan struct{}, lookups), mux: http.NewServeMux(),
+		admin: a, outboxes: outboxes, access: access, monitor: &monitor{outboxes: outboxes, sources: sources}, pages: pages,
+		log: cmp.Or(cfg.Logger, slog.Default()), lookups: make(slots, atOnce), actions: make(slots, atOnce),
+		repeats: newRepeats(), mux: http.NewServeMux(),
 	}
 	d.mux.HandleFunc("GET /{$}", d.overview)
-	d.mux.HandleFunc("GET /search", d.limited(d.search))
-	d.mux.HandleFunc("GET /message", d.limited(d.message))
-	d.mux.HandleFunc("POST /retry", d.limited(d.retry))
-	d.mux.HandleFunc("POST /retry-all", d.limited(d.retryAll))
-	d.mux.HandleFunc("POST /discard", d.limited(d.discard))
+	d.page("counts", d.exactCounts)
+	d.page("failures", d.failures)
+	d.page("parked", d.parkedList)
+	d.page("confirm", d.confirm)
+	d.page("message", d.message)
+	d.page("search", d.search)
+	d.page("scheduled", d.scheduled)
+	d.page("consumer", d.consumer)
+	d.page("reprocess", d.reprocessDryRun)
+	d.page("erase", d.eraseDryRun)
+	d.action("retry", d.retry, d.message)
+	d.action("discard", d.discard, d.message)
+	d.action("retry-all", d.retryAll, d.confirm)
+	d.action("discard-all", d.discardAll, d.confirm)
+	d.action("cancel", d.cancel, d.confirm)
+	d.action("pause", d.pause, d.consumer)
+	d.action("resume", d.resume, d.consumer)
+	d.action("reprocess", d.reprocess, d.reprocessDryRun)
+	d.action("erase", d.erase, d.eraseDryRun)
 	d.mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) {
 		http.ServeFileFS(w, r, files, "assets/"+r.PathValue("name"))
 	})
@@ -108,42 +124,4 @@ func (d *dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	r.URL.Path, r.URL.RawPath = "/"+strings.TrimPrefix(r.URL.Path, "/"), ""
 	r.Body = http.MaxBytesReader(w, r.Body, maxForm)
 	d.mux.ServeHTTP(w, r)
-}
-
-// answer is a page to show, or with only next set, a relative URL to go to.
-type answer struct {
-	page string
-	data any
-	next string
-}
-
-// limited lets only a few handlers query the databases at a time. The request is read
-// before the wait and the page written after it, so a slow client keeps nobody waiting.
-func (d *dashboard) limited(handle func(context.Context, *http.Request) (answer, error)) http.HandlerFunc {
-	run := func(r *http.Request) (answer, error) {
-		if err := r.ParseForm(); err != nil {
-			return answer{}, problem{http.StatusBadRequest, "The request is malformed or too long. Go back and try again."}
-		}
-		ctx, cancel := context.WithTimeout(r.Context(), lookupTimeout)
-		defer cancel()
-		select {
-		case d.slots <- struct{}{}:
-			defer func() { <-d.slots }()
-			return handle(ctx, r)
-		case <-ctx.Done():
-			return answer{}, problem{http.StatusServiceUnavailable, "Other searches are still running. Try again in a moment."}
-		}
-	}
-	return func(w http.ResponseWriter, r *http.Request) {
-		switch a, err := run(r); {
-		case err != nil:
-			d.pages.fail(w, err)
-		case a.next != "":
-			// http.Redirect would make the URL absolute, without the prefix.
-			w.Header().Set("Location", a.next)
-			w.WriteHeader(http.StatusSeeOther)
-		default:
-			d.pages.show(w, http.StatusOK, a.page, a.data)
-		}
-	}
 }

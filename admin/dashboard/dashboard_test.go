@@ -59,10 +59,12 @@ func TestActionsRefuseOtherMethodsOriginsAndHosts(t *testing.T) {
 	s := newSite(t)
 	s.park("a", "", false)
 	handler := s.handler(s.pool, dashboard.Config{})
-	for _, action := range []string{"/retry", "/retry-all", "/discard"} {
+	for _, action := range []string{"/retry", "/retry-all", "/discard", "/discard-all", "/cancel", "/pause", "/resume", "/reprocess", "/erase"} {
 		target := action + "?consumer=stock&biz_id=a"
 		status, _ := send(handler, "GET "+target+"&reason=why", "")
-		require.Equal(t, http.StatusMethodNotAllowed, status)
+		if action != "/reprocess" && action != "/erase" { // Their GET is the dry run.
+			require.Equal(t, http.StatusMethodNotAllowed, status)
+		}
 		for _, pairs := range [][]string{
 			{"Origin", "http://other.example"}, {"Origin", "http://127.0.0.1:8080"}, {"Origin", "null"},
 			{"Sec-Fetch-Site", "cross-site"}, {"Sec-Fetch-Site", "same-site"},
@@ -105,20 +107,40 @@ func TestAnActionChangesOnlyTheParkedMessageThatItNames(t *testing.T) {
 	require.Equal(t, 3, s.count("inbox_aside"))
 }
 
-func TestALongListIsCutAndEveryMessageOpens(t *testing.T) {
+func TestAfterWrongTokensAnAddressWaitsButTheRightTokenGetsIn(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	for i := range 51 {
-		s.park(fmt.Sprint("order-", i), "tomorrow", true)
+	handler := s.handler(s.pool, dashboard.Config{Token: token})
+	const auth, asset = "Authorization", "GET /assets/icon.svg"
+	r, w := httptest.NewRequest(http.MethodGet, "http://localhost/assets/icon.svg", nil), httptest.NewRecorder()
+	r.SetBasicAuth("me", token)
+	handler.ServeHTTP(w, r)
+	cookie, _, _ := strings.Cut(w.Header().Get("Set-Cookie"), ";")
+	require.NotContains(t, cookie, token)
+
+	var guessing sync.WaitGroup
+	var refused atomic.Int64
+	began := time.Now()
+	for i := range 200 {
+		guessing.Go(func() {
+			if status, _ := send(handler, asset, "", auth, fmt.Sprint("Bearer guess-", i)); status == http.StatusTooManyRequests {
+				refused.Add(1)
+			}
+		})
 	}
-	handler := s.handler(s.pool, dashboard.Config{})
-	_, page := send(handler, "GET /", "")
-	require.Equal(t, 50, strings.Count(page, "./message?"))
-	require.Contains(t, page, "These are the first 50")
-	_, page = send(handler, "GET /message?consumer=stock&biz_id=order-50", "")
-	require.Contains(t, page, `name="force"`)
-	_, page = send(handler, "GET /search?biz_id=order-51", "")
-	require.Contains(t, page, "Nothing has this biz ID")
+	testenv.Eventually(t, "the queue to be full", func() bool { return refused.Load() > 0 })
+	for _, pairs := range [][]string{{"Cookie", cookie}, {"remote", "192.0.2.2:1"}} {
+		for range 20 {
+			status, _ := send(handler, asset, "", append(pairs, auth, "Bearer "+token)...)
+			require.Equal(t, http.StatusOK, status, pairs)
+		}
+	}
+	guessing.Wait()
+	require.LessOrEqual(t, 200-refused.Load(), 11+int64(time.Since(began).Seconds()))
+	status, _ := send(handler, asset, "", auth, "Bearer "+token)
+	require.Equal(t, http.StatusOK, status)
+	status, _ = send(handler, asset, "", "Cookie", cookie)
+	require.Equal(t, http.StatusUnauthorized, status, "the cookie is no token")
 }
 
 func TestPagesForbidForeignContentAndFrames(t *testing.T) {
@@ -151,7 +173,7 @@ func TestBrowsersShareOneReading(t *testing.T) {
 	browsers.Wait()
 	readings := 1 + int64(time.Since(began).Seconds())
 	require.LessOrEqual(t, scrapes.Load(), readings)
-	require.LessOrEqual(t, pool.Stat().AcquireCount(), 6*readings, "the counts take three statements, and each kind of anomaly one")
+	require.LessOrEqual(t, pool.Stat().AcquireCount(), 15*readings, "a reading takes a few statements")
 
 	for i := range 50 {
 		browsers.Go(func() { send(handler, fmt.Sprint("GET /search?biz_id=", i), "") })
@@ -172,11 +194,12 @@ func TestWhatCannotBeReadIsNamedAndNeverShownAsZero(t *testing.T) {
 	}})
 
 	_, page := send(handler, "GET /", "")
-	require.Equal(t, 3, strings.Count(page, `<p class="notice bad">`), page)
+	require.Contains(t, page, "database cannot be read")
+	require.Equal(t, 2, strings.Count(page, `<p class="notice warn">`), page)
 	require.Contains(t, page, "serves no pgonce_inbox_messages_total")
 	require.Equal(t, 5, strings.Count(page, "<b>–</b>"))
 	require.Equal(t, 5, strings.Count(page, `class="stroke" d=""`))
-	require.NotRegexp(t, `s3cret|id="pending"|Nothing is parked`, page)
+	require.NotRegexp(t, `s3cret|id="pending"|Nothing needs|No consumer has run`, page)
 
 	database.Restore()
 	testenv.Eventually(t, "the page to recover", func() bool {
@@ -184,24 +207,6 @@ func TestWhatCannotBeReadIsNamedAndNeverShownAsZero(t *testing.T) {
 		return strings.Contains(page, `<dd id="pending">0`)
 	})
 	require.Contains(t, page, "<b>–</b> skipped by inboxes")
-}
-
-func TestTheOutboxIsShownWhileAConsumersDatabaseIsDown(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	s.exec("SELECT " + s.schema + ".enqueue('shop', 'orders', 'order.placed', '', biz_id => 'order-1')")
-	url, database := testenv.ProxiedDatabase(t, testenv.Database(t))
-	database.Down()
-	operations, err := admin.New(s.pool, admin.Config{Schema: s.schema, Consumers: []admin.Database{{Pool: testenv.Connect(t, url)}}})
-	require.NoError(t, err)
-	handler, err := dashboard.New(operations, dashboard.Config{})
-	require.NoError(t, err)
-
-	for request, want := range map[string]string{"GET /": `<dd id="pending">1`, "GET /search?biz_id=order-1": `id="timeline"`} {
-		_, page := send(handler, request, "")
-		require.Contains(t, page, want)
-		require.Contains(t, page, `<p class="notice bad">`)
-	}
 }
 
 func TestNewNamesTheFieldThatIsWrongAndQuotesNoSecret(t *testing.T) {
@@ -237,8 +242,8 @@ func TestLoudTheOverviewOpensWithAnomaliesAndTheirNextSteps(t *testing.T) {
 	require.Equal(t, http.StatusOK, status)
 	top, _, _ := strings.Cut(body, `class="tiles"`)
 	for _, text := range []string{
-		"Anomalies need you", ">2,700", "topic orders", ">unknown", "topic refunds", "&lt;img id=injected",
-		"<code>relay anomalies clear skipped --consumer NAME</code>", "<code>relay anomalies list mismatch</code>", "<code>relay anomalies clear rewind</code>",
+		"problems need a person", ">2,700", "topic orders", ">unknown", "topic refunds", "&lt;img id=injected",
+		"<code>relay anomalies clear skipped --consumer stock</code>", "<code>relay anomalies list mismatch</code>", "<code>relay anomalies clear rewind</code>",
 	} {
 		require.Contains(t, top, text)
 	}
@@ -251,8 +256,7 @@ func TestAnActionTakesOneOfThePayloadsThatShareEveryName(t *testing.T) {
 	s.park("a", "", false)
 	s.park("a", "", true)
 	handler := s.handler(s.pool, dashboard.Config{})
-	_, overview := send(handler, "GET /", "")
-	require.Contains(t, overview, "seq=2")
+	require.Contains(t, get(t, handler, "/parked?consumer=stock"), "seq=2")
 	for query, want := range map[string]int{"": http.StatusConflict, "&seq=two": http.StatusBadRequest} {
 		status, _ := send(handler, "POST /discard?consumer=stock&biz_id=a"+query, "reason=why")
 		require.Equal(t, want, status, query)

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"html"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -69,9 +72,47 @@ func (s *site) enqueue(key, bizID, payload string) {
 // park sets a message aside in the inbox "stock", as a consumer would.
 func (s *site) park(bizID, occurrence string, unprovable bool) {
 	s.t.Helper()
-	s.exec(`INSERT INTO {schema}.inbox_consumer (consumer, topics, handled) VALUES ('stock', '{orders}', '{placed}') ON CONFLICT DO NOTHING`)
+	s.register("stock")
 	s.exec(`INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, parked_at, unprovable)
 		VALUES ('stock', 'orders', $1::text || $2::text, 'shop', 'placed', $1, $2, '', now(), $3)`, bizID, occurrence, unprovable)
+}
+
+// fail parks n messages in the inbox "stock", each with a key of its own. Their biz IDs
+// are name-1 and so on, and a # in reason stands for that number.
+func (s *site) fail(name string, n int, reason string) {
+	s.t.Helper()
+	s.register("stock")
+	s.exec(`INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, parked_at, attempts, payload, reason)
+		SELECT 'stock', 'orders', id, 'shop', 'placed', id, '', 'id-' || id, now() - interval '12 minutes', 10, '{"sku":"A-7","quantity":2}', replace($3, '#', i::text)
+		FROM generate_series(1, $2::int) AS i, concat($1::text, '-', i) AS id ORDER BY i`, name, n, reason)
+}
+
+// hold has a message wait behind those of its key.
+func (s *site) hold(key, bizID string) {
+	s.t.Helper()
+	s.exec(`INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id)
+		VALUES ('stock', 'orders', $1, 'shop', 'placed', $2, '', '')`, key, bizID)
+}
+
+func (s *site) register(consumer string) {
+	s.t.Helper()
+	s.exec(`INSERT INTO {schema}.inbox_consumer (consumer, topics, handled) VALUES ($1, '{orders}', '{placed}') ON CONFLICT DO NOTHING`, consumer)
+}
+
+// lease has a relay seem active, and past every event so far.
+func (s *site) lease() {
+	s.t.Helper()
+	s.exec(`UPDATE {schema}.outbox_cursor SET holder = 'relay-1', lease_until = now() + interval '1 hour',
+		mark = (SELECT coalesce(max(position), 0) FROM {schema}.outbox)`)
+}
+
+// parkInOutbox enqueues an event that the relay has parked.
+func (s *site) parkInOutbox(bizID string) {
+	s.t.Helper()
+	s.enqueue(bizID, bizID, "{}")
+	s.exec(`INSERT INTO {schema}.outbox_aside (position, topic, key, parked_at, reason)
+		SELECT position, topic, key, now(), 'the record is too large' FROM {schema}.outbox WHERE biz_id = $1`, bizID)
+	s.lease()
 }
 
 func (s *site) parked() int { return s.count("inbox_aside WHERE parked_at IS NOT NULL") }
@@ -113,9 +154,9 @@ func serve(t *testing.T, handler http.Handler) *httptest.Server {
 	return server
 }
 
-func (s *site) handler(pool *pgxpool.Pool, cfg dashboard.Config) http.Handler {
+func (s *site) handler(pool *pgxpool.Pool, cfg dashboard.Config, others ...admin.Database) http.Handler {
 	s.t.Helper()
-	operations, err := admin.New(pool, admin.Config{Schema: s.schema})
+	operations, err := admin.New(pool, admin.Config{Schema: s.schema, Consumers: others})
 	require.NoError(s.t, err)
 	cfg.Logger, _ = testenv.Logger(s.t)
 	handler, err := dashboard.New(operations, cfg)
@@ -124,14 +165,15 @@ func (s *site) handler(pool *pgxpool.Pool, cfg dashboard.Config) http.Handler {
 }
 
 // mount serves a dashboard under prefix, and nothing else.
-func (s *site) mount(cfg dashboard.Config) *httptest.Server {
+func (s *site) mount(handler http.Handler) *httptest.Server {
 	mux := http.NewServeMux()
-	mux.Handle(prefix, http.StripPrefix(prefix, s.handler(s.pool, cfg)))
+	mux.Handle(prefix, http.StripPrefix(prefix, handler))
 	return serve(s.t, mux)
 }
 
 // send hands the handler a request such as "GET /", as if it had come over
 // loopback. The pairs are headers, or "local" and "remote" for other addresses.
+// For a redirection, body is where it leads.
 func send(handler http.Handler, request, form string, pairs ...string) (status int, body string) {
 	method, target, _ := strings.Cut(request, " ")
 	r := httptest.NewRequest(method, "http://127.0.0.1:9464"+target, strings.NewReader(form))
@@ -152,7 +194,35 @@ func send(handler http.Handler, request, form string, pairs ...string) (status i
 	}
 	w := httptest.NewRecorder()
 	handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), http.LocalAddrContextKey, local)))
+	if next := w.Header().Get("Location"); next != "" {
+		return w.Code, strings.TrimPrefix(next, ".")
+	}
 	return w.Code, w.Body.String()
+}
+
+// get returns a page that must be there.
+func get(t *testing.T, handler http.Handler, target string) string {
+	t.Helper()
+	status, page := send(handler, "GET "+target, "")
+	require.Equal(t, http.StatusOK, status, page)
+	return page
+}
+
+// target returns where the first link or form of a page leads whose URL matches pattern.
+func target(t *testing.T, page, pattern string) string {
+	t.Helper()
+	found := regexp.MustCompile(`(?:href|action)="\.(/` + pattern + `[^"]*)"`).FindStringSubmatch(page)
+	require.NotNil(t, found, "%s in %s", pattern, page)
+	return html.UnescapeString(found[1])
+}
+
+// hiddenFields returns those of a page, ready for more to be appended.
+func hiddenFields(page string) string {
+	fields := url.Values{}
+	for _, found := range regexp.MustCompile(`type="hidden" name="(\w+)" value="([^"]*)"`).FindAllStringSubmatch(page, -1) {
+		fields.Set(found[1], html.UnescapeString(found[2]))
+	}
+	return fields.Encode() + "&"
 }
 
 type address string

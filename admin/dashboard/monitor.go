@@ -2,133 +2,128 @@ package dashboard
 
 import (
 	"context"
-	"errors"
-	"math"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/pgonce/pgonce/admin"
 )
 
 const (
-	readTimeout = 8 * time.Second
+	readTimeout = 20 * time.Second
 	minPause    = 1500 * time.Millisecond
-	maxPause    = 30 * time.Second
-	// maxGap is the longest time between readings that a chart bridges.
-	maxGap = time.Minute
-	window = 5 * time.Minute
-	listed = 50
+	maxPause    = 5 * time.Second
+	// A browser waits overdueAfter for a new reading. Then it gets the last one, marked
+	// as overdue, unless that is older than maxAge.
+	overdueAfter = 2 * time.Second
+	maxAge       = time.Minute
+	// groupedLive bounds the messages that a reading sorts into groups, for each consumer.
+	groupedLive = 2000
 )
-
-// unknown stands for a value that was not measured. It is never drawn as zero.
-var unknown = math.NaN()
-
-func known(v float64) bool { return !math.IsNaN(v) && !math.IsInf(v, 0) }
-
-// plus adds the values that are known.
-func plus(a, b float64) float64 {
-	switch {
-	case !known(a):
-		return b
-	case !known(b):
-		return a
-	}
-	return a + b
-}
-
-func rate(increase float64, elapsed time.Duration) float64 {
-	if increase < 0 || elapsed <= 0 || elapsed > maxGap {
-		return unknown
-	}
-	return increase / elapsed.Seconds()
-}
-
-// sample is one point of the charts. The last three values are per second.
-type sample struct {
-	at                           time.Time
-	mark, backlog, lag           float64
-	relayed, applied, duplicates float64
-}
 
 // reading is what every browser sees until the next one. It does not change.
 type reading struct {
 	At time.Time
-	// Status is nil if a database could not be read.
-	Status   *admin.Status
-	Problems []error
-	Aside    []aside
+	survey
+	Failures failures
 	Charts   []chart
-}
-
-// aside is the first messages that the outbox or one inbox has set aside.
-type aside struct {
-	Consumer string
-	Parked   int64
-	Messages []admin.Message
-	More     bool
+	// Unscraped has the consumers' metrics that could not be read.
+	Unscraped []error
 }
 
 // monitor takes a reading when one is asked for and the last has expired.
 type monitor struct {
-	admin   *admin.Admin
-	sources []*source
-	changed atomic.Bool
+	outboxes []admin.Outbox
+	sources  []*source
+	// history belongs to the one goroutine that takes a reading.
+	history []sample
 
-	turn    chan struct{} // guards the rest
+	mu      sync.Mutex
 	last    *reading
 	expires time.Time
-	history []sample
+	// changed says that an action has ended since the newest reading began.
+	changed bool
+	// taken is nil unless a reading is under way. It is closed when that ends.
+	taken chan struct{}
+	began time.Time
 }
 
-func newMonitor(a *admin.Admin, sources []*source) *monitor {
-	return &monitor{admin: a, sources: sources, turn: make(chan struct{}, 1)}
+func (m *monitor) expire() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.changed = true
 }
 
-// read pauses four times as long as a reading took, so a struggling database is asked less often.
-func (m *monitor) read(ctx context.Context) (*reading, error) {
-	select {
-	case m.turn <- struct{}{}:
-		defer func() { <-m.turn }()
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	if began := time.Now(); m.changed.Swap(false) || began.After(m.expires) {
+// read returns the newest reading. overdue says that the next one is taking long,
+// so that something may be wrong which this one does not show.
+func (m *monitor) read(ctx context.Context) (r *reading, overdue bool, err error) {
+	m.mu.Lock()
+	if m.taken == nil && (m.changed || time.Now().After(m.expires)) {
+		m.taken, m.began, m.changed = make(chan struct{}), time.Now(), false
 		// Others wait for this reading, so it outlives the browser that asked.
-		m.last = m.take(context.WithoutCancel(ctx))
-		m.expires = time.Now().Add(min(max(minPause, 4*time.Since(began)), maxPause))
+		go m.renew(context.WithoutCancel(ctx))
 	}
-	return m.last, nil
+	last, taken, began := m.last, m.taken, m.began
+	m.mu.Unlock()
+	if taken == nil {
+		return last, false, nil
+	}
+	var late <-chan time.Time
+	if last != nil && time.Since(last.At) < maxAge {
+		late = time.After(overdueAfter - time.Since(began))
+	}
+	select {
+	case <-taken:
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		return m.last, false, nil
+	case <-late:
+		return last, true, nil
+	case <-ctx.Done():
+		return nil, false, ctx.Err()
+	}
+}
+
+// renew pauses four times as long as a reading took, so a struggling database is asked less often.
+func (m *monitor) renew(ctx context.Context) {
+	r := m.take(ctx)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	close(m.taken)
+	m.last, m.taken, m.expires = r, nil, time.Now().Add(min(max(minPause, 4*time.Since(r.At)), maxPause))
 }
 
 func (m *monitor) take(ctx context.Context) *reading {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
 	r := &reading{At: time.Now()}
 	s := sample{at: r.At, mark: unknown, backlog: unknown, lag: unknown, relayed: unknown, applied: unknown, duplicates: unknown}
 
-	var scraping sync.WaitGroup
+	// All are asked at once, so a server that is silent costs one timeout and not several.
+	var asking sync.WaitGroup
 	scraped := make([]struct {
 		applied, duplicates float64
 		err                 error
 	}, len(m.sources))
 	for i, source := range m.sources {
-		scraping.Go(func() { scraped[i].applied, scraped[i].duplicates, scraped[i].err = source.rates(ctx) })
+		asking.Go(func() { scraped[i].applied, scraped[i].duplicates, scraped[i].err = source.rates(ctx) })
 	}
-	m.readDatabases(ctx, r)
-	scraping.Wait()
+	asking.Go(func() { r.Failures = failuresEverywhere(ctx, m.outboxes, admin.Selector{}, groupedLive) })
+	r.survey = takeSurvey(ctx, m.outboxes, false)
+	asking.Wait()
 
 	for _, one := range scraped {
 		s.applied, s.duplicates = plus(s.applied, one.applied), plus(s.duplicates, one.duplicates)
 		if one.err != nil {
-			r.Problems = append(r.Problems, one.err)
+			r.Unscraped = append(r.Unscraped, one.err)
 		}
 	}
-	if r.Status != nil {
-		s.mark, s.backlog = float64(r.Status.Mark), float64(r.Status.Pending)
-		for _, c := range r.Status.Consumers {
-			if c.LagUnknown == "" {
-				s.lag = plus(s.lag, float64(c.Lag))
-			}
+	if own := r.Outboxes[0]; own.Readable() {
+		s.mark, s.backlog, s.estimated = float64(own.Mark), float64(own.Pending), slices.Contains(own.Estimated, "pending")
+	}
+	for _, c := range r.Consumers() {
+		if c.LagUnknown == "" {
+			s.lag = plus(s.lag, float64(c.Lag))
 		}
 	}
 	if len(m.history) > 0 {
@@ -138,35 +133,4 @@ func (m *monitor) take(ctx context.Context) *reading {
 	m.history = slices.DeleteFunc(append(m.history, s), func(old sample) bool { return s.at.Sub(old.at) > window })
 	r.Charts = charts(m.history, len(m.sources) > 0)
 	return r
-}
-
-func (m *monitor) readDatabases(ctx context.Context, r *reading) {
-	statusCtx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	status, err := m.admin.Status(statusCtx)
-	if err != nil {
-		r.Problems = append(r.Problems, err)
-		if !errors.Is(err, admin.ErrPartial) {
-			return
-		}
-	}
-	r.Status = &status
-
-	// This has a timeout of its own. A broker that does not answer may have used up
-	// the one for the status, and what is parked must show all the same.
-	ctx, cancel = context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	sides := []aside{{Parked: status.Parked}}
-	for _, c := range status.Consumers {
-		sides = append(sides, aside{Consumer: c.Name, Parked: c.Parked})
-	}
-	for _, side := range sides {
-		messages, err := m.admin.Parked(ctx, admin.Selector{Consumer: side.Consumer}, listed+1)
-		if err != nil {
-			r.Problems = append(r.Problems, err)
-		} else if len(messages) > 0 {
-			side.Messages, side.More = messages[:min(len(messages), listed)], len(messages) > listed
-			r.Aside = append(r.Aside, side)
-		}
-	}
 }

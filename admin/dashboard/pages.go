@@ -2,40 +2,25 @@ package dashboard
 
 import (
 	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"html/template"
-	"math"
 	"net/http"
-	"slices"
-	"strconv"
-	"strings"
-	"time"
+	"net/url"
 
 	"github.com/pgonce/pgonce/admin"
-	"github.com/pgonce/pgonce/internal/safe"
 )
 
-const (
-	maxText    = 16 << 10
-	maxPayload = 64 << 10
-)
-
-// pages holds a template for each file in pages/, each inside the layout.
+// pages holds a template for each page, inside the layout and with the parts that pages share.
 type pages map[string]*template.Template
 
 func parsePages() (pages, error) {
-	functions := template.FuncMap{
-		"text": text, "payload": payload, "number": number, "age": age, "when": when, "link": link, "stepLink": stepLink,
-		"byKind": byKind, "atBackticks": func(s string) []string { return strings.Split(s, "`") }, "odd": func(i int) bool { return i%2 == 1 },
-		"brief": func(s string) string { return safe.Text(s, 160) },
-		"count": func(n int64) string { return number(float64(n)) },
-		"cut":   func(b []byte) bool { return len(b) > maxPayload },
-		"join":  func(items []string) string { return text(strings.Join(items, ", ")) },
-	}
 	all := pages{}
-	for _, name := range []string{"overview", "search", "message", "problem"} {
-		page, err := template.New("layout.html").Funcs(functions).ParseFS(files, "pages/layout.html", "pages/"+name+".html")
+	for _, name := range []string{
+		"overview", "counts", "failures", "parked", "confirm", "message", "search", "scheduled", "consumer", "reprocess", "erase", "problem",
+	} {
+		page, err := template.New("layout.html").Funcs(functions()).ParseFS(files, "pages/layout.html", "pages/parts.html", "pages/"+name+".html")
 		if err != nil {
 			return nil, fmt.Errorf("dashboard: %w", err)
 		}
@@ -44,15 +29,39 @@ func parsePages() (pages, error) {
 	return all, nil
 }
 
-func (p pages) show(w http.ResponseWriter, status int, name string, data any) {
-	var page bytes.Buffer
-	if err := p[name].Execute(&page, data); err != nil {
-		http.Error(w, text(err.Error()), http.StatusInternalServerError)
-		return
+// view is what a template gets.
+type view struct {
+	Page string
+	// Data is nil where Problem kept the page from having any.
+	Data    any
+	Problem string
+	// Form is what was asked for and typed, with which the page fills its fields again.
+	Form url.Values
+	// Outboxes has the dashboard's own first.
+	Outboxes []admin.Outbox
+	// Once goes into each form that acts: see repeats.
+	Once string
+}
+
+// Link leads to path with the present choice of messages, changed by pairs of a name and a value.
+func (v view) Link(path string, pairs ...string) string {
+	return href(path, append(pairsOf(v.Form), pairs...)...)
+}
+
+// field is a parameter of the request, for an input that keeps what was typed.
+type field struct{ Name, Label, Value string }
+
+// Field returns the named parameter.
+func (v view) Field(name, label string) field { return field{name, label, v.Form.Get(name)} }
+
+// Filters returns the parameters that narrow the choice within an outbox or an inbox.
+func (v view) Filters() (set []field) {
+	for _, name := range choiceFields {
+		if f := v.Field(name, ""); f.Value != "" && name != "outbox" && name != "consumer" {
+			set = append(set, f)
+		}
 	}
-	w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	w.WriteHeader(status)
-	_, _ = page.WriteTo(w)
+	return set
 }
 
 // problem is an error with its own HTTP status.
@@ -63,75 +72,40 @@ type problem struct {
 
 func (p problem) Error() string { return p.text }
 
-func (p pages) fail(w http.ResponseWriter, err error) {
-	shown := problem{status: http.StatusServiceUnavailable}
-	if !errors.As(err, &shown) && errors.Is(err, admin.ErrInvalid) {
-		shown.status = http.StatusBadRequest
+func statusOf(err error) int {
+	if p, ok := errors.AsType[problem](err); ok {
+		return p.status
 	}
-	p.show(w, shown.status, "problem", err.Error())
+	if errors.Is(err, admin.ErrInvalid) {
+		return http.StatusBadRequest
+	}
+	return http.StatusServiceUnavailable
 }
 
-// text makes invisible characters visible, such as those that reverse what
-// follows. Escaping for HTML is the template's job.
-func text(s string) string { return safe.Text(s, maxText) }
-
-// payload is text that keeps its lines.
-func payload(b []byte) string {
-	lines := strings.Split(string(b[:min(len(b), maxPayload)]), "\n")
-	for i, line := range lines {
-		lines[i] = safe.Text(line, math.MaxInt)
+// show writes an answer, with any error at the top of its page.
+func (d *dashboard) show(w http.ResponseWriter, r *http.Request, a answer, err error) {
+	if err == nil && a.next != "" {
+		// http.Redirect would make the URL absolute, without the prefix.
+		w.Header().Set("Location", a.next)
+		w.WriteHeader(http.StatusSeeOther)
+		return
 	}
-	return strings.Join(lines, "\n")
-}
-
-func number(v float64) string {
-	switch {
-	case !known(v):
-		return "–"
-	case v > 0 && v < 0.1:
-		return "<0.1"
-	case v < 10 && v != math.Trunc(v):
-		return strconv.FormatFloat(v, 'f', 1, 64)
+	v, status := view{Page: a.page, Data: a.data, Form: r.Form, Outboxes: d.outboxes, Once: rand.Text()}, http.StatusOK
+	if v.Page == "" {
+		v.Page = "problem"
 	}
-	digits := strconv.FormatFloat(v, 'f', 0, 64)
-	for i := len(digits) - 3; i > 0; i -= 3 {
-		digits = digits[:i] + "," + digits[i:]
+	if err != nil {
+		v.Problem = err.Error()
+		if !errors.Is(err, admin.ErrPartial) {
+			status = statusOf(err)
+		}
 	}
-	return digits
-}
-
-func age(seconds float64) string {
-	switch {
-	case seconds < 120:
-		return number(seconds) + " s"
-	case seconds < 2*60*60:
-		return number(math.Floor(seconds/60)) + " min"
+	var page bytes.Buffer
+	if err := d.pages[v.Page].Execute(&page, v); err != nil {
+		http.Error(w, text(err.Error()), http.StatusInternalServerError)
+		return
 	}
-	return number(math.Floor(seconds/(60*60))) + " h"
-}
-
-func when(t time.Time) string {
-	if t.IsZero() {
-		return "–"
-	}
-	return t.UTC().Format(time.DateTime)
-}
-
-// byKind keeps together the groups that share a next step.
-func byKind(groups []admin.AnomalyGroup) map[string][]admin.AnomalyGroup {
-	kinds := map[string][]admin.AnomalyGroup{}
-	for _, g := range groups {
-		kinds[g.Kind] = append(kinds[g.Kind], g)
-	}
-	return kinds
-}
-
-func link(path string, m admin.Message) string { return "./" + path + "?" + queryOf(m) }
-
-// stepLink leads to the message of a step that has set it aside, and is otherwise empty.
-func stepLink(bizID string, s admin.Step) string {
-	if !slices.Contains([]string{"parked", "held", "retrying"}, s.What) {
-		return ""
-	}
-	return link("message", admin.Message{Consumer: s.Consumer, ID: s.ID, BizID: bizID, Source: s.Source, Type: s.Type, Occurrence: s.Occurrence})
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	w.WriteHeader(status)
+	_, _ = page.WriteTo(w)
 }

@@ -1,0 +1,38 @@
+package dashboard
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/pgonce/pgonce/admin"
+)
+
+type erasure struct {
+	admin.EraseReport
+	Done bool
+}
+
+// eraseDryRun shows the form, and once that is sent, what it would take. Only then
+// does the page offer to do it.
+func (d *dashboard) eraseDryRun(ctx context.Context, r *http.Request) (answer, error) {
+	if !r.Form.Has("key") && !r.Form.Has("biz_id") {
+		return answer{page: "erase"}, nil
+	}
+	report, err := d.admin.Erase(ctx, admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), DryRun: true})
+	if err != nil {
+		return answer{page: "erase"}, err
+	}
+	return answer{page: "erase", data: erasure{EraseReport: report}}, nil
+}
+
+func (d *dashboard) erase(ctx context.Context, r *http.Request) (answer, error) {
+	report, err := d.admin.Erase(ctx, admin.EraseOptions{
+		Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"),
+		By: operator(r), Reason: r.PostForm.Get("reason"), Discard: r.PostForm.Get("discard") == "yes",
+	})
+	if err != nil {
+		return answer{}, err
+	}
+	d.record(r, "events erased", report.Events+report.Scheduled+report.Archived+report.Aside)
+	return answer{page: "erase", data: erasure{report, true}}, nil
+}
