@@ -21,6 +21,8 @@ import (
 type wiretap struct {
 	mu     sync.Mutex
 	writes [][]byte
+	// commit is the name under which pgx prepares that statement.
+	commit string
 }
 
 type tappedConn struct {
@@ -37,6 +39,13 @@ func (c tappedConn) Write(data []byte) (int, error) {
 
 func (w *world) tapped(poolSize int32) *wiretap {
 	tap := &wiretap{}
+	require.NoError(w.t, w.db.AcquireFunc(w.t.Context(), func(conn *pgxpool.Conn) error {
+		statement, err := conn.Conn().Prepare(w.t.Context(), "commit", "commit")
+		if err == nil {
+			tap.commit = statement.Name
+		}
+		return err
+	}))
 	w.tune = func(c *pgxpool.Config) {
 		c.MaxConns, c.ConnConfig.TLSConfig = poolSize, nil
 		dial := c.ConnConfig.DialFunc
@@ -70,7 +79,7 @@ func untilChained(t *testing.T, tap *wiretap, round func(first, second string)) 
 	t.Helper()
 	for n := range 100 {
 		first, second := fmt.Sprintf("first%d", n), fmt.Sprintf("second%d", n)
-		if round(first, second); tap.count("commit", second+"-0") > 0 {
+		if round(first, second); tap.count(tap.commit, second+"-0") > 0 {
 			return
 		}
 	}
@@ -150,7 +159,7 @@ func TestAWorkerKeepsNoConnectionThatOthersMayWaitFor(t *testing.T) {
 	c := w.start(inbox.Config{}, nil)
 	c.send(interleaved(100, 1)...).await()
 	require.Equal(t, 100, w.count(effects))
-	require.Zero(t, tap.count("commit", "event-k"))
+	require.Zero(t, tap.count(tap.commit, "event-k"))
 }
 
 func TestShutdownStartsNoChainedHandler(t *testing.T) {

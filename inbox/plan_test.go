@@ -27,7 +27,6 @@ func TestPlansMadeOnEmptyTablesStayCheap(t *testing.T) {
 	}
 	hot := []string{
 		`SELECT * FROM {schema}.inbox_obstacles('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}', '{infinity,infinity}', '{x,x}', '{x,x}')`,
-		`SELECT {schema}.inbox_is_clear('stock', 'a', now(), 'x', 'x')`,
 		`SELECT * FROM {schema}.inbox_first_claims('stock', '{a,b}', '{x,x}', '{x,x}', '{x,x}')`,
 		`SELECT * FROM {schema}.inbox_key_aside('stock', 'x', '1')`,
 		`SELECT {schema}.inbox_take_rows('stock', 'x', '1', '{9999999}', '{0}')`,

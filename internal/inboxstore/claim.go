@@ -57,12 +57,6 @@ const (
 			unnest(array_replace($6::timestamptz[], 'infinity', now())), unnest($7::text[]), unnest($8::bigint[])
 		ON CONFLICT DO NOTHING RETURNING biz_id, source, type, occurrence`
 
-	obstaclesSQL = `SELECT * FROM {schema}.inbox_obstacles($1, $2, $3, $4, $5, $6, $7, $8)`
-	// For one message it costs half as much to ask only whether there may be an obstacle.
-	isClearSQL         = `SELECT {schema}.inbox_is_clear($1, $2, $3, $4, $5)`
-	isClearAndEpochSQL = isClearSQL + `, epoch FROM {schema}.inbox_current_epoch()`
-
-	claimEpochSQL  = `SELECT epoch FROM {schema}.inbox_current_epoch()`
 	firstClaimsSQL = `SELECT * FROM {schema}.inbox_first_claims($1, $2, $3, $4, $5)`
 
 	respellSQL = `SELECT {schema}.inbox_respell($1, $2, $3, $4, $5, $6)`
@@ -126,29 +120,21 @@ func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string
 	}
 
 	if len(g.rows) == 1 {
-		g.queueOne(trip, epoch)
-		return g
+		g.queueOne(trip)
+	} else {
+		g.queueMany(trip)
 	}
-	g.queueMany(trip)
-	g.queueObstacles(trip)
-	if epoch != nil {
-		session.Scan(trip.Queue(c.claimEpoch), epoch)
-	}
+	g.queueCheck(trip, epoch)
 	return g
 }
 
-func (g *Claiming) queueOne(trip *pgx.Batch, epoch *int64) {
+func (g *Claiming) queueOne(trip *pgx.Batch) {
 	c, row := g.consumer, &g.rows[0]
 	id, m := row.bids[0], &g.claims[row.bids[0].claim]
 	trip.Queue(c.claimOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.MessageID, m.Hash).Exec(func(tag pgconn.CommandTag) error {
 		row.inserted = tag.RowsAffected() > 0
 		return nil
 	})
-	check, answers := c.isClear, []any{&g.obstaclesKnown}
-	if epoch != nil {
-		check, answers = c.isClearAndEpoch, []any{&g.obstaclesKnown, epoch}
-	}
-	session.Scan(trip.Queue(check, c.name, id.BizID, m.time(), m.Key.Topic, m.Key.Key), answers...)
 }
 
 func (g *Claiming) queueMany(trip *pgx.Batch) {
@@ -165,37 +151,23 @@ func (g *Claiming) queueMany(trip *pgx.Batch) {
 		messageIDs[i], times[i], hashes[i] = m.MessageID, m.time(), m.Hash
 	}
 	trip.Queue(c.claimMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, messageIDs, hashes).Query(func(rows pgx.Rows) error {
-		for rows.Next() {
+		for next := 0; rows.Next(); next++ {
 			v := rows.RawValues() // text is the same in both of PostgreSQL's formats
+			// The rows come back as they were sent, so only a duplicate calls for a search.
+			if next < n && string(v[0]) == ids.bizIDs[next] && string(v[1]) == ids.sources[next] &&
+				string(v[2]) == ids.types[next] && string(v[3]) == ids.occurrences[next] {
+				g.rows[next].inserted = true
+				continue
+			}
 			id := identity.Parts{BizID: string(v[0]), Source: string(v[1]), Type: string(v[2]), Occurrence: string(v[3])}
 			i, found := slices.BinarySearchFunc(g.rows, id, func(row claimRow, id identity.Parts) int { return inLockOrder(row.bids[0].Parts, id) })
 			if !found {
 				return fmt.Errorf("the database has changed the text of identity %q: check its encoding", id)
 			}
-			g.rows[i].inserted = true
+			g.rows[i].inserted, next = true, i
 		}
 		return rows.Err()
 	})
-}
-
-func (g *Claiming) queueObstacles(trip *pgx.Batch) {
-	var (
-		c, n = g.consumer, len(g.rows)
-		ids  = newColumns(n)
-
-		times, topics, keys = make([]pgtype.Timestamptz, n), make([]string, n), make([]string, n)
-	)
-	for i, row := range g.rows {
-		m := &g.claims[row.bids[0].claim]
-		ids.add(row.bids[0].Parts)
-		times[i], topics[i], keys[i] = m.time(), m.Key.Topic, m.Key.Key
-	}
-	var place int
-	var found Finding
-	// A message that is aside is a duplicate even if someone has deleted its claim.
-	session.ScanEach(trip.Queue(c.obstacles, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, topics, keys),
-		[]any{&place, &found.RowsAhead, &found.TooOld, &found.FirstClaimed, &found.Gated}, func() { g.rows[place-1].found.add(found) })
-	g.obstaclesKnown = true
 }
 
 // time is infinity where it is unknown, so that it is never too old.

@@ -17,15 +17,16 @@ type Consumer struct {
 	schema schema.Name
 	name   string
 	// These statements run for each message, so they are put together only once.
-	claimOne, claimMany, isClear, isClearAndEpoch, obstacles, firstClaims, claimEpoch, epoch, once string
+	claimOne, claimMany, firstClaims, epoch, once string
+	checks                                        *checks
 }
 
 // NewConsumer does not connect.
 func NewConsumer(pool *pgxpool.Pool, s schema.Name, name string) *Consumer {
 	return &Consumer{
 		pool: pool, schema: s, name: name,
-		claimOne: s.SQL(claimOneSQL), claimMany: s.SQL(claimManySQL), isClear: s.SQL(isClearSQL), isClearAndEpoch: s.SQL(isClearAndEpochSQL), obstacles: s.SQL(obstaclesSQL),
-		firstClaims: s.SQL(firstClaimsSQL), claimEpoch: s.SQL(claimEpochSQL), epoch: s.SQL(epochSQL), once: s.SQL(onceSQL),
+		claimOne: s.SQL(claimOneSQL), claimMany: s.SQL(claimManySQL), checks: newChecks(s),
+		firstClaims: s.SQL(firstClaimsSQL), epoch: s.SQL(epochSQL), once: s.SQL(onceSQL),
 	}
 }
 

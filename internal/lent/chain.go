@@ -58,7 +58,7 @@ func (l *Loan) Chain(ctx context.Context, statements *pgx.Batch) (next *Loan, er
 	})
 	trip.QueuedQueries = append(trip.QueuedQueries, statements.QueuedQueries...)
 
-	if next.unread, err = session.CommitAndSend(ctx, l.conn, l.commitSQL(), &trip); next.unread == nil {
+	if next.unread, err = session.CommitAndSend(ctx, l.conn, l.durableSQL(), &trip); next.unread == nil {
 		return nil, err
 	}
 	l.gone = true

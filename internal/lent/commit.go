@@ -44,7 +44,7 @@ func (l *Loan) Restore(ctx context.Context) error {
 // Commit returns nil only if the transaction is durable: see [session.Commit].
 // It gives the connection back its settings, or has Release close it.
 func (l *Loan) Commit(ctx context.Context) error {
-	commit := l.commitSQL()
+	commit := l.durableSQL() + `; ` + session.CommitSQL
 	if !l.changed.Load() {
 		same, err := l.sendAndCompare(ctx, showSettings+`; `+commit)
 		if err != nil || same {
@@ -72,13 +72,13 @@ func (l *Loan) Commit(ctx context.Context) error {
 	return l.checked(err)
 }
 
-// commitSQL waits for the disk and the synchronous standby, even if the session
-// or a function of the handler's would not.
-func (l *Loan) commitSQL() string {
+// durableSQL has the commit wait for the disk and the synchronous standby, even if
+// the session or a function of the handler's would not.
+func (l *Loan) durableSQL() string {
 	if l.durability == "remote_write" || l.durability == "remote_apply" {
-		return `SET LOCAL synchronous_commit = ` + l.durability + `; ` + session.CommitSQL
+		return `SET LOCAL synchronous_commit = ` + l.durability
 	}
-	return `SET LOCAL synchronous_commit = on; ` + session.CommitSQL
+	return `SET LOCAL synchronous_commit = on`
 }
 
 // sendAndCompare runs statements whose last rows are those of showSettings, and

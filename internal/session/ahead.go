@@ -23,20 +23,28 @@ type Ahead struct {
 	described []*pgconn.StatementDescription
 }
 
-// CommitAndSend runs commit, which ends with CommitSQL, and saves next a round
+// CommitAndSend runs setting, a SET LOCAL, and commits. It saves next a round
 // trip by sending it in the same write. The server answers the commit before it
 // starts on next, so this does not wait for next. The error is the commit's, as
 // in [Commit].
 //
 // The server runs next whatever became of the commit, so next must open with
-// BEGIN. Its statements are short, and yield one row at most. Unless the result
+// BEGIN. Its statements and their answers must be short. Unless the result
 // is nil, nothing may use conn before [Ahead.Read].
-func CommitAndSend(ctx context.Context, conn *pgx.Conn, commit string, next *pgx.Batch) (*Ahead, error) {
+func CommitAndSend(ctx context.Context, conn *pgx.Conn, setting string, next *pgx.Batch) (*Ahead, error) {
 	if err := usable(conn); err != nil {
 		return nil, err
 	}
 	a := &Ahead{conn: conn, batch: next, described: make([]*pgconn.StatementDescription, next.Len())}
 	// All that can fail comes first, since nothing can be taken back out of the buffer.
+	var commit [3]string
+	for i, sql := range [...]string{setting, showWarnings, "commit"} {
+		statement, err := conn.Prepare(ctx, sql, sql)
+		if err != nil {
+			return nil, err
+		}
+		commit[i] = statement.Name
+	}
 	arguments := make([]pgx.ExtendedQueryBuilder, next.Len())
 	for i, q := range next.QueuedQueries {
 		var err error
@@ -48,13 +56,17 @@ func CommitAndSend(ctx context.Context, conn *pgx.Conn, commit string, next *pgx
 		}
 	}
 	buffer := conn.PgConn().Frontend()
-	buffer.SendQuery(&pgproto3.Query{String: commit})
+	for _, name := range commit {
+		buffer.SendBind(&pgproto3.Bind{PreparedStatement: name})
+		buffer.SendExecute(&pgproto3.Execute{})
+	}
+	buffer.SendSync(&pgproto3.Sync{})
 	for i, statement := range a.described {
 		buffer.SendBind(&pgproto3.Bind{PreparedStatement: statement.Name, ParameterFormatCodes: arguments[i].ParamFormats, Parameters: arguments[i].ParamValues})
 		buffer.SendExecute(&pgproto3.Execute{})
 	}
 	buffer.SendSync(&pgproto3.Sync{})
-	_, err := awaitCommit(ctx, conn, commit)
+	_, err := awaitCommit(ctx, conn, CommitSQL)
 	return a, err
 }
 
@@ -65,23 +77,23 @@ func (a *Ahead) Read(ctx context.Context) (failure error) {
 		ctx = tracer.TraceBatchStart(ctx, a.conn, pgx.TraceBatchStartData{Batch: a.batch})
 		defer func() { tracer.TraceBatchEnd(ctx, a.conn, pgx.TraceBatchEndData{Err: failure}) }()
 	}
-	done, current := 0, answer{conn: a.conn}
+	done, current := 0, result{rows: rows{conn: a.conn}}
 	err := exchange(ctx, a.conn.PgConn(), func(message pgproto3.BackendMessage) {
 		switch m := message.(type) {
 		case *pgproto3.DataRow:
-			current.fields = a.described[done].Fields
+			current.rows.fields = a.described[done].Fields
 			for _, value := range m.Values {
-				current.row = append(current.row, slices.Clone(value))
+				current.rows.values = append(current.rows.values, slices.Clone(value))
 			}
 		case *pgproto3.CommandComplete:
 			q := a.batch.QueuedQueries[done]
-			if current.tag = pgconn.NewCommandTag(string(m.CommandTag)); q.Fn != nil {
+			if current.rows.tag = pgconn.NewCommandTag(string(m.CommandTag)); q.Fn != nil {
 				failure = cmp.Or(failure, q.Fn(&current))
 			}
 			if tracer != nil {
-				tracer.TraceBatchQuery(ctx, a.conn, pgx.TraceBatchQueryData{SQL: q.SQL, Args: q.Arguments, CommandTag: current.tag})
+				tracer.TraceBatchQuery(ctx, a.conn, pgx.TraceBatchQueryData{SQL: q.SQL, Args: q.Arguments, CommandTag: current.rows.tag})
 			}
-			done, current.row = done+1, current.row[:0]
+			done, current.rows.values = done+1, nil
 		case *pgproto3.ErrorResponse:
 			failure = pgconn.ErrorResponseToPgError(m)
 		}
@@ -89,21 +101,35 @@ func (a *Ahead) Read(ctx context.Context) (failure error) {
 	return cmp.Or(err, failure)
 }
 
-// answer shows one statement's result to a callback of Exec or QueryRow.
-type answer struct {
-	pgx.BatchResults // nil; those callbacks use no other method
-	conn             *pgx.Conn
-	tag              pgconn.CommandTag
-	fields           []pgconn.FieldDescription
-	row              [][]byte
+// result shows one statement's answer to the callback that was queued with it.
+type result struct {
+	pgx.BatchResults // nil; callbacks use no other method
+	rows             rows
 }
 
-func (a *answer) Exec() (pgconn.CommandTag, error) { return a.tag, nil }
-func (a *answer) QueryRow() pgx.Row                { return a }
+func (r *result) Exec() (pgconn.CommandTag, error) { return r.rows.tag, nil }
+func (r *result) Query() (pgx.Rows, error)         { return &r.rows, nil }
+func (r *result) QueryRow() pgx.Row                { return &r.rows }
 
-func (a *answer) Scan(values ...any) error {
-	if len(a.row) == 0 {
+// rows has what pgx.ForEachRow needs. Scan moves on to the next row, so it serves as a pgx.Row too.
+type rows struct {
+	pgx.Rows // nil
+	conn     *pgx.Conn
+	tag      pgconn.CommandTag
+	fields   []pgconn.FieldDescription
+	values   [][]byte // of all rows that are left
+}
+
+func (r *rows) Next() bool                    { return len(r.values) > 0 }
+func (r *rows) CommandTag() pgconn.CommandTag { return r.tag }
+func (r *rows) Err() error                    { return nil }
+func (r *rows) Close()                        {}
+
+func (r *rows) Scan(targets ...any) error {
+	if !r.Next() {
 		return pgx.ErrNoRows
 	}
-	return pgx.ScanRow(a.conn.TypeMap(), a.fields, a.row, values...)
+	row := r.values[:len(r.fields)]
+	r.values = r.values[len(row):]
+	return pgx.ScanRow(r.conn.TypeMap(), r.fields, row, targets...)
 }

@@ -16,9 +16,12 @@ import (
 // failover could still lose it.
 var ErrNotDurable = errors.New("the commit's wait for the synchronous standby was cancelled, so a failover could lose it: bring the standby back")
 
-// CommitSQL ends a transaction. PostgreSQL reports a cancelled wait for the
-// standby only by a warning, which client_min_messages must therefore not hide.
-const CommitSQL = `SET LOCAL client_min_messages = warning; commit`
+// CommitSQL ends a transaction.
+const CommitSQL = showWarnings + `; commit`
+
+// PostgreSQL reports a cancelled wait for the standby only by a warning, which
+// client_min_messages must therefore not hide.
+const showWarnings = `SET LOCAL client_min_messages = warning`
 
 // cleanupTimeout bounds a rollback or a cancellation, which outlive their context.
 const cleanupTimeout = 2 * time.Second

@@ -111,23 +111,6 @@ $$;
 -- +goose StatementEnd
 GRANT EXECUTE ON FUNCTION {schema}.inbox_obstacles TO PUBLIC;
 
--- Whether inbox_obstacles is sure to find nothing for one message. Nearly every
--- message pays for this, so it is one query that makes three index probes.
--- +goose StatementBegin
-CREATE FUNCTION {schema}.inbox_is_clear(name text, its_biz_id text, its_time timestamptz, its_topic text, its_key text)
-RETURNS boolean LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET row_security = off AS $$
-BEGIN
-    PERFORM FROM {schema}.inbox_consumer AS c
-    WHERE c.consumer = name AND c.horizon <= its_time AND current_setting('transaction_isolation') = 'read committed'
-        AND NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, its_topic, its_key))
-        AND NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a WHERE a.biz_id = its_biz_id);
-    RETURN FOUND;
-END
-$$;
--- +goose StatementEnd
-GRANT EXECUTE ON FUNCTION {schema}.inbox_is_clear TO PUBLIC;
-
 -- When each of some duplicates was first claimed, and with what payload. They are
 -- acknowledged on the strength of those claims, so the commit awaits the standby.
 -- +goose StatementBegin
@@ -162,9 +145,10 @@ GRANT EXECUTE ON FUNCTION {schema}.inbox_shard_files TO PUBLIC;
 -- a table, which lets PostgreSQL plan its body as part of the caller's statement.
 -- +goose StatementBegin
 CREATE FUNCTION {schema}.inbox_current_epoch() RETURNS TABLE (epoch bigint) LANGUAGE sql STABLE AS $$
-SELECT hashtextextended(concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric,
-    coalesce(pg_relation_filepath(to_regclass('{schema}.inbox')), {schema}.inbox_shard_files()),
-    (SELECT v.xmin FROM {schema}.schema_version AS v WHERE v.version_id = 0 LIMIT 1)), 0)
+SELECT hashtextextended(
+    coalesce(pg_relation_filepath('{schema}.inbox'), {schema}.inbox_shard_files())
+        || coalesce((SELECT v.xmin::text FROM {schema}.schema_version AS v WHERE v.version_id = 0 LIMIT 1), ''),
+    interval_hash_extended(pg_postmaster_start_time() - timestamptz '2000-01-01Z', 0))
 $$;
 -- +goose StatementEnd
 GRANT EXECUTE ON FUNCTION {schema}.inbox_current_epoch TO PUBLIC;

@@ -24,7 +24,7 @@ const springTypes = "spring_json_header_types"
 func PlainHeaders(headers map[string]string) (plain map[string]string, changed bool) {
 	var listed map[string]json.RawMessage
 	if list := headers[springTypes]; list != "" {
-		_ = json.Unmarshal([]byte(list), &listed) // a broken list names no header
+		listed = listedHeaders(list)
 	}
 	all := !namesItself(headers) && jsonHeader(headers[debeziumID]) != ""
 	if !all && listed == nil {
@@ -38,6 +38,11 @@ func PlainHeaders(headers map[string]string) (plain map[string]string, changed b
 		}
 	}
 	return plain, changed
+}
+
+func listedHeaders(list string) (listed map[string]json.RawMessage) {
+	_ = json.Unmarshal([]byte(list), &listed) // a broken list names no header
+	return listed
 }
 
 // namesItself reports whether a record has an ID that its producer made for it
