@@ -70,6 +70,16 @@ func (sh *shop) sell(ctx context.Context, tx pgx.Tx, m inbox.Message, o order) e
 	return err
 }
 
+// sellQueued is sell for a handler that does not wait for its statement.
+func (sh *shop) sellQueued(ctx context.Context, tx pgx.Tx, m inbox.Message, o order) error {
+	sh.began()
+	id, err := o.count(sh.tally)
+	if err == nil {
+		err = inbox.Queue(ctx, tx, sellOne, m.Key, id)
+	}
+	return err
+}
+
 func (sh *shop) sellBatch(ctx context.Context, tx pgx.Tx, messages []inbox.Message, orders []order) (err error) {
 	sh.began()
 	skus, ids := make([]string, len(orders)), make([]int, len(orders))
@@ -86,6 +96,12 @@ func (sh *shop) sellBatch(ctx context.Context, tx pgx.Tx, messages []inbox.Messa
 func eachMessage(config inbox.Config) consumer {
 	return func(ctx context.Context, s *scope, sh *shop) error {
 		return s.startInbox(ctx, sh.db, sh.topic, config, func(in *inbox.Inbox) { inbox.Handle(in, eventType, inbox.JSON[order], sh.sell) })
+	}
+}
+
+func eachMessageQueued(config inbox.Config) consumer {
+	return func(ctx context.Context, s *scope, sh *shop) error {
+		return s.startInbox(ctx, sh.db, sh.topic, config, func(in *inbox.Inbox) { inbox.Handle(in, eventType, inbox.JSON[order], sh.sellQueued) })
 	}
 }
 

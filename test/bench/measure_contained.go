@@ -11,7 +11,7 @@ import (
 func containedMeasures() []measure {
 	return []measure{
 		cutOffMeasure(), sickBrokerMeasure(), hugeBacklogMeasure(), oversizedMeasure(), topicsMeasure(),
-		hotKeyMeasure(), settingAsideMeasure(), besideParkedMeasure(), retryMeasure(),
+		hotKeyMeasure(), settingAsideMeasure(), besideParkedMeasure(), retryMeasure(), onceMeasure(),
 	}
 }
 

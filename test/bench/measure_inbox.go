@@ -16,7 +16,7 @@ var messageRate = report.Metric{Name: "rate", Unit: "messages/s"}
 
 func inboxMeasure() measure {
 	const handName, defaultName, sharedName = "by hand", "pgonce, default", "pgonce, shared transactions"
-	const batchName = "pgonce, batch handler"
+	const queuedName, batchName = "pgonce, shared and queued", "pgonce, batch handler"
 	against := func(name, contestant string, ratio float64) report.Target {
 		return report.Target{Name: name + " against by hand", Of: messageRate.Of(contestant), Over: messageRate.Of(handName), AtLeast: ratio}
 	}
@@ -24,11 +24,11 @@ func inboxMeasure() measure {
 		name: "inbox", rounds: 14, budget: 175 * time.Second,
 		title: "Inbox: consuming from Kafka",
 		method: "Each message is decoded from JSON and updates one of 1,000 stock rows. By hand is watermill-kafka's Subscriber on all 12 partitions, " +
-			"with a transaction per message that inserts the biz ID first. Shared transactions hold up to 100 messages. " +
-			"A round is 8,000 messages, 50,000 with shared transactions and 180,000 with the batch handler, timed from the first handler's call to the last commit.",
+			"with a transaction per message that inserts the biz ID first. Shared transactions hold up to 100 messages, and the queued handler gives its update to `inbox.Queue`. " +
+			"A round is 8,000 messages, 50,000 with shared transactions, 90,000 when queued and 180,000 with the batch handler, timed from the first handler's call to the last commit.",
 		targets: []report.Target{
 			against("Default", defaultName, 1.3), against("Shared transactions", sharedName, 8),
-			against("Batch handler", batchName, 30),
+			against("Shared and queued", queuedName, 15), against("Batch handler", batchName, 30),
 		},
 		prepare: func(ctx context.Context, s *scope) ([]contestant, error) {
 			db, err := s.newDatabase(ctx, stockTable, processedTable)
@@ -42,6 +42,7 @@ func inboxMeasure() measure {
 				of(defaultName, eachMessage(inbox.Config{}), 8000),
 				of(handName, byHand, 8000),
 				of(sharedName, eachMessage(shared), 50_000),
+				of(queuedName, eachMessageQueued(shared), 90_000),
 			}, err
 		},
 	}
