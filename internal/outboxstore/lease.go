@@ -169,6 +169,7 @@ func (l *Lease) Checkpoint(ctx context.Context, p cursor.Progress, newest time.T
 
 	var stored bool
 	err := l.store.write(ctx, leaseTimeout, func(b *pgx.Batch) {
+		b.Queue(keepPlansSQL)
 		scanRow(b.Queue(l.store.checkpoint, l.holder, l.Term, l.Revision, l.duration.Seconds(),
 			p.Mark, p.MarkID, newest, closed, firsts, lasts, published, l.mark, l.server), &stored)
 	})

@@ -26,7 +26,7 @@ func (s *Store) TakeTransactionID(ctx context.Context) (xid uint64, err error) {
 	return xid, err
 }
 
-// With LIMIT as a parameter, PostgreSQL would plan each poll anew, to the same result.
+// With a LIMIT or an array as a parameter, PostgreSQL would plan each run anew, to the same result.
 const keepPlansSQL = `SET LOCAL plan_cache_mode = force_generic_plan`
 
 var readHeadSQL = `
@@ -145,15 +145,21 @@ const releaseDueSQL = `
 			SELECT row FROM (SELECT row, sum(size) OVER (ORDER BY due_at, seq) - size AS bytes_before FROM candidate) AS c
 			WHERE bytes_before < $4::bigint))
 		RETURNING *
+	), released AS (
+		INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
+		SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
+		FROM due ORDER BY due_at, seq RETURNING 1
 	)
-	INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
-	SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
-	FROM due ORDER BY due_at, seq`
+	SELECT count(*) FROM released`
 
 // ReleaseDue moves a batch of scheduled events that are due into the log, and
 // returns how many. After the term it moves none.
 func (l *Lease) ReleaseDue(ctx context.Context, limit Limit) (released int64, err error) {
-	return l.store.change(ctx, releaseDueSQL, l.holder, l.Term, limit.Events, limit.Bytes)
+	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
+		b.Queue(keepPlansSQL)
+		scanRow(b.Queue(l.store.schema.SQL(releaseDueSQL), l.holder, l.Term, limit.Events, limit.Bytes), &released)
+	})
+	return released, err
 }
 
 const allEventsSQL = `SELECT ` + wire.Columns + `, waiting_since FROM (

@@ -13,26 +13,25 @@
 CREATE FUNCTION {schema}.outbox_await_position(sequences regclass[], seen bigint[], nap interval, timeout interval)
 RETURNS regclass[] LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    -- The naps are counted besides the deadline, since the clock can be set back.
-    remaining interval := least(timeout, nullif(current_setting('statement_timeout')::interval, '0') / 2);
-    deadline  timestamptz := clock_timestamp() + remaining;
-    moved     regclass[] := '{}';
-    slept     text;
+    longest  interval := least(timeout, nullif(current_setting('statement_timeout')::interval, '0') / 2);
+    deadline timestamptz := clock_timestamp() + longest;
+    seconds  float8 := date_part('epoch', least(nap, longest));
+    -- The naps are counted too, since the clock can be set back.
+    naps     integer := CASE WHEN seconds > 0 THEN ceil(date_part('epoch', longest) / seconds) ELSE 0 END;
+    moved    regclass[] := '{}';
 BEGIN
     IF cardinality(sequences) <> cardinality(seen) OR nap < '1 millisecond' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'pgonce: give one position for each sequence, and a nap of at least a millisecond';
     END IF;
-    LOOP
+    FOR taken IN 0 .. naps LOOP
         FOR i IN 1 .. cardinality(sequences) LOOP
             -- The value is NULL until the sequence has been used.
             IF pg_sequence_last_value(sequences[i]) <> seen[i] THEN
                 moved := moved || sequences[i];
             END IF;
         END LOOP;
-        EXIT WHEN cardinality(moved) > 0 OR remaining <= '0' OR clock_timestamp() >= deadline;
-        -- An assignment, because PERFORM would start a query for each nap.
-        slept := pg_sleep(date_part('epoch', least(nap, remaining)));
-        remaining := remaining - nap;
+        -- The nap is part of this expression, because each statement adds to an idle server's work.
+        EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
     END LOOP;
     RETURN moved;
 END
