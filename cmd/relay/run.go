@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime"
 	"strings"
 	"time"
 
@@ -152,6 +153,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		}
 		o.log.Info("started", "version", buildInfo().Version, "schema", name, "admin_addr", listener.Addr().String())
 		defer o.log.Info("stopped")
+		defer runtime.KeepAlive(newBallast(a.getenv))
 		return publishing.Run(ctx)
 	})
 	return group.Wait()
