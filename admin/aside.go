@@ -63,8 +63,10 @@ func (s aside) interceptions() (inboxstore.Operator, bool) {
 // returns false. Only this package knows a message's group, so it is checked here.
 func (s aside) walk(ctx context.Context, span operatordb.Span, visit func([]operatordb.Entry) (goOn bool, err error)) error {
 	if s.chosen.Group != "" {
-		span.Limit, span.Failed = batchSize, !span.Parked
+		span.Limit = batchSize
 	}
+	// A choice by cause need not pass over the many messages that are only held.
+	span.Failed = span.Failed || !span.Parked && (s.chosen.Group != "" || s.chosen.Error != "")
 	for {
 		entries, err := s.table.Entries(ctx, s.chosen, span)
 		if err != nil || len(entries) == 0 {
