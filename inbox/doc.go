@@ -12,20 +12,21 @@
 //	              |  ^                            +--> duplicate, mismatch
 //	              |  +-- it fails: try again      +--> held: its key has rows aside
 //	              |                               +--> rewound: it must come again
-//	              | it keeps failing, or cannot be run
-//	              v
-//	           FAILING --claim, store it in inbox_aside--> postponed, parked
+//	              +-- it keeps failing, or cannot be run
+//	              |     FAILING --claim, store it in inbox_aside--> postponed, parked
+//	              +-- its type is paused, or its key is busy or has just gone aside
+//	                    DEFERRING --claim, store it in inbox_aside--> held
 //
 //	a key with a row in inbox_aside that may run now
 //	   |
 //	   v
-//	  DUE --read the row--> LOADED --delete it, run the handler--> applied
-//	   |                      | it fails
+//	  DUE --read its rows-> LOADED --delete it, run the handler--> applied
+//	   |                      | it fails, or its type is paused
 //	   v                      v
 //	  idle: no such row    FAILING AGAIN --update the row--> idle, parked
 //
 // A record of an ignored type, or one that the filter knows, is final at once.
-// After each of a key's rows, that key is DUE again. An operator sees a postponed
+// After the rows that were read, their key is DUE again. An operator sees a postponed
 // message as "retrying".
 //
 // # Where things are
@@ -76,8 +77,27 @@
 //     its row can be seen.
 //  2. Whether a key has rows aside is read after the claim, in a statement of
 //     its own, since the claim may have waited for just such a row.
-//  3. A retry locks the oldest row of a key or nothing, and deletes it in the
+//  3. A retry locks the oldest rows of a key or nothing, and deletes them in the
 //     handler's transaction. Being held means no more than having an older row.
+//
+// # Waiting
+//
+// A message that may not run yet waits in one of three ways. A short wait is in
+// memory. A longer one is in inbox_aside, until a time (retry_at) or until a gate
+// opens (waits_for). A paused type is a gate. A paused consumer is simpler: the
+// scheduler hands out nothing, and the source's buffer fills.
+//
+// A long, slow queue would fill that buffer too, and keep the partition's other keys
+// at the broker. So it moves to inbox_aside in batches, and runs from there. The key's
+// new messages are held behind it, until one finds no row and is applied directly.
+//
+// A poll finds the keys that are due through an index that leaves out parked rows
+// and those marked as waiting, so its cost does not grow with them. The mark is
+// only a hint, and order never depends on it. A poll sets it where it is missing. A
+// trigger takes it off the row after a deleted one. That can miss a row: A deletes a
+// key's oldest row, and before A commits, B sees that row and marks the next. If A
+// is a worker, it reads on regardless of marks. For the remaining cases, polls go
+// round the keys with marked rows, 50 a second.
 //
 // # Cleanup
 //
@@ -95,5 +115,6 @@
 // or the commit costs one from the fifth time in a message's stay in memory.
 //
 // Where Config.MaxFailingKeys or Config.MaxHeldPerKey leaves no room in
-// inbox_aside, the record stays unacknowledged until there is some.
+// inbox_aside, the record stays unacknowledged until there is some. Neither cap is
+// checked by counting for each message: see limits.go, and the column tally.
 package inbox

@@ -50,6 +50,10 @@ var bugs = []struct{ name, pkg, file, old, new string }{
 		"q, known := s.queues[k]", "q, known := (*Queue[T])(nil), false"},
 	{"a batch goes on although one job needs its own turn", schedule, "inbox/internal/schedule/batch.go",
 		"goOn = goOn && j.IfCommitted.Final()", ""},
+	{"a key's rows go on behind one that is parked", schedule, "inbox/internal/schedule/redrive.go",
+		"case state.Applied, state.Duplicate,", "case state.Parked, state.Applied, state.Duplicate,"},
+	{"a job that returns to its queue misses a pause", schedule, "inbox/internal/schedule/redrive.go",
+		"s.checkGate(b.Jobs[i])", ""},
 	{"RowsAhead is ignored", schedule, "inbox/internal/state/next.go",
 		"case e.RowsAhead > 0:", "case false:"},
 	{"WrongEpoch is ignored", schedule, "inbox/internal/state/next.go",
@@ -84,7 +88,7 @@ func TestSimulationsFindPlantedBugs(t *testing.T) {
 			output, err := simulation.CombinedOutput()
 			require.Error(t, err, "the simulation has missed the bug")
 			// A panic, or code that does not compile, fails too, but proves nothing.
-			require.Regexp(t, `simulation_test.go:\d+: (Atomic|Complete|Ordered|Once): `, string(output))
+			require.Regexp(t, `simulation_test.go:\d+: (Atomic|Complete|Ordered|Once|Pause): `, string(output))
 			t.Logf("%s", output)
 		})
 	}
