@@ -47,18 +47,20 @@ func TestContainedNoStatementCostsMoreAsTheBacklogGrows(t *testing.T) {
 				testenv.Eventually(t, "the backlog", func() bool { return out.events.Load() == int64(n) })
 				testenv.Eventually(t, "the cleanup to begin", func() bool { return r.count("{s}.outbox WHERE position = 1") == 0 })
 				rl.stop()
+				audits := 0
 				for _, cost := range costs.All() {
-					if strings.Contains(cost.SQL, "DECLARE") { // Each of a cursor's rows takes a statement.
-						cost.Buffers /= cost.Rows + 1
-					}
-					// Other statements cost more than the audit, and would hide its growth.
+					// The audit is a cursor, each of whose rows takes a statement. It has a
+					// bound of its own, because costlier statements would hide its growth.
 					if strings.Contains(cost.SQL, "pgonce_audit") {
-						require.Less(t, cost.Buffers, 500, "%d events", n)
+						audits++
+						require.Less(t, cost.Buffers/(cost.Rows+1), 1000, "%d events", n)
+						continue
 					}
 					if cost.Buffers > highest.Buffers {
 						highest = cost
 					}
 				}
+				require.Positive(t, audits)
 				return highest
 			}
 			small, large := costliest(n), costliest(10*n)

@@ -65,12 +65,13 @@ func (n planNode) buffers() int {
 }
 
 // MeteredPostgres starts a server of the test's own for [MeteredPool]. Its module
-// auto_explain, which only a superuser may load, reports each statement's plan.
+// auto_explain, which only a superuser may load, reports each statement's plan, at a
+// level that client_min_messages cannot hide.
 // Autovacuum is off, so the tables have no statistics unless the test takes them.
 func MeteredPostgres(t testing.TB) *stack.Postgres {
 	t.Helper()
 	return OwnPostgres(t, stack.PostgresOptions{NoFsync: true, Settings: map[string]string{
-		"shared_preload_libraries": "auto_explain", "auto_explain.log_min_duration": "0", "auto_explain.log_level": "notice",
+		"shared_preload_libraries": "auto_explain", "auto_explain.log_min_duration": "0", "auto_explain.log_level": "info",
 		"auto_explain.log_format": "json", "auto_explain.log_analyze": "on", "auto_explain.log_buffers": "on",
 		"auto_explain.log_timing": "off", "autovacuum": "off",
 	}})
