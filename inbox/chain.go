@@ -3,6 +3,8 @@ package inbox
 import (
 	"context"
 	"errors"
+	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -23,6 +25,7 @@ type opened struct {
 func (w *worker) commit(ctx context.Context, l *lent.Loan) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
+	w.nextTakenAt = time.Now()
 	if len(w.batch.Jobs) > 1 || !l.MayChain() || !w.run.dispatcher.takeIfNoneIdle(&w.next) || !chainable(&w.next) {
 		return l.Commit(ctx)
 	}
@@ -68,6 +71,12 @@ func (w *worker) advance() bool {
 	w.batch, w.next = w.next, batch{Jobs: w.batch.Jobs[:0]}
 	w.opened, w.nextOpened = w.nextOpened, nil
 	return true
+}
+
+// nextIsStale reports whether the batch that commit took may no longer be one that
+// the dispatcher would hand out. A rebalance or, during a slow commit, a pause has missed it.
+func (w *worker) nextIsStale() bool {
+	return slices.ContainsFunc(w.next.Jobs, (*job).Revoked) || time.Since(w.nextTakenAt) > pollEvery/2
 }
 
 // giveUpNext returns the batch that commit took, as it was.

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
@@ -181,4 +182,67 @@ func TestShutdownStartsNoChainedHandler(t *testing.T) {
 	require.EqualValues(t, sent.acknowledged.Load(), w.count(effects))
 	require.EqualValues(t, sent.acknowledged.Load(), w.count(claims))
 	require.Zero(t, c.pool.Stat().AcquiredConns())
+}
+
+func TestAHandlersRoleDoesNotFailTheClaimBehindItsCommit(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	role := string(w.schema) + "_tenant"
+	w.exec(`CREATE ROLE ` + role)
+	t.Cleanup(func() { w.exec(`DROP ROLE ` + role) })
+	w.exec(`GRANT ` + role + ` TO CURRENT_USER`)
+	w.exec(`CREATE FUNCTION {schema}.become() RETURNS text LANGUAGE sql AS $$ SELECT set_config('role', '` + role + `', true) $$`)
+	tap := w.tapped(5)
+	c := w.start(inbox.Config{Concurrency: 1, MaxAttempts: 1}, func(_ context.Context, tx handlerTx, _ inbox.Message) error {
+		return tx.exec(`SELECT {schema}.become()`)
+	})
+	untilChained(t, tap, func(first, second string) {
+		c.send(record(first, 0), record(second, 0)).await()
+		require.Empty(t, column[string](w, `SELECT reason FROM `+aside))
+	})
+}
+
+func TestAPoolsHookRunsBetweenAnyTwoHandlers(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	w.exec(`CREATE FUNCTION {schema}.enter() RETURNS text LANGUAGE sql AS $$
+		SELECT set_config('app.tenant', (1 / (coalesce(current_setting('app.tenant', true), '') = '')::int)::text, false) $$`)
+	w.tune = func(c *pgxpool.Config) {
+		c.AfterRelease = func(conn *pgx.Conn) bool {
+			_, err := conn.Exec(context.Background(), `RESET app.tenant`)
+			return err == nil
+		}
+	}
+	c := w.start(inbox.Config{Concurrency: 1, MaxAttempts: 1}, func(_ context.Context, tx handlerTx, _ inbox.Message) error {
+		return tx.exec(`SELECT {schema}.enter()`)
+	})
+	c.send(interleaved(100, 1)...).await()
+	require.Equal(t, 100, w.count(effects))
+}
+
+func TestARevokedMessageIsNotHandledBehindACommit(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	// The first message's commit waits for the test's row, by a deferred constraint.
+	w.exec(`CREATE TABLE {schema}.seats (key text UNIQUE DEFERRABLE INITIALLY DEFERRED)`)
+	tap := w.tapped(5)
+	c := w.start(inbox.Config{Concurrency: 1}, func(_ context.Context, tx handlerTx, m inbox.Message) error {
+		return tx.exec(`INSERT INTO {schema}.seats VALUES ($1)`, m.Key)
+	})
+	untilChained(t, tap, func(first, second string) {
+		rival, err := w.db.Begin(t.Context())
+		require.NoError(t, err)
+		defer rival.Rollback(t.Context())
+		_, err = rival.Exec(t.Context(), w.schema.SQL(`INSERT INTO {schema}.seats VALUES ($1)`), first)
+		require.NoError(t, err)
+
+		delivery, revoke := context.WithCancel(t.Context())
+		sent := c.sendUnder(delivery, record(first, 0), record(second, 0))
+		w.awaitCount(fmt.Sprintf(`pg_stat_activity WHERE %d = ANY (pg_blocking_pids(pid))`, rival.Conn().PgConn().PID()), 1)
+		revoke()
+		require.NoError(t, rival.Rollback(t.Context()))
+		await(t, sent.all)
+		require.Equal(t, ids(first, 1), w.applied(first))
+		require.Empty(t, w.applied(second))
+	})
 }

@@ -2,8 +2,10 @@ package inbox_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -172,4 +174,22 @@ func TestQueueRunsAtOnceInATransactionOfTheCallers(t *testing.T) {
 		return inbox.Queue(t.Context(), tx, w.schema.SQL(queuedEffect), []byte("k"), []byte("k-0"))
 	}))
 	require.Equal(t, ids("k", 1), w.applied("k"))
+}
+
+func TestQueueingWhileReadingRowsAndReusingABuffer(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, single)
+	w.exec(`CREATE TABLE {schema}.documents (body jsonb)`)
+	c := w.startQueueing(inbox.Config{MaxAttempts: 1}, func(ctx context.Context, tx pgx.Tx, _ inbox.Message) error {
+		var n int64
+		var document json.RawMessage
+		rows, _ := tx.Query(ctx, `SELECT generate_series(1, 3000)`)
+		_, err := pgx.ForEachRow(rows, []any{&n}, func() error {
+			document = strconv.AppendInt(document[:0], n, 10)
+			return inbox.Queue(ctx, tx, w.schema.SQL(`INSERT INTO {schema}.documents VALUES ($1)`), document)
+		})
+		return err
+	})
+	c.send(record("k", 0)).await()
+	require.Equal(t, []int{3000}, column[int](w, `SELECT count(DISTINCT body) FROM {schema}.documents`))
 }

@@ -26,6 +26,7 @@ type worker struct {
 	// have had its transaction opened already: see chain.go.
 	next               batch
 	opened, nextOpened *opened
+	nextTakenAt        time.Time
 	// waiting times its wait for PostgreSQL, for Ready.
 	waiting *stopwatch
 }
@@ -47,7 +48,7 @@ func (w *worker) work(ctx, drain context.Context) {
 		w.reportCaps()
 		w.in.report.batch(drain, w.batch.Jobs, began)
 		w.run.dispatcher.giveBack(&w.batch)
-		if f != nil || ctx.Err() != nil {
+		if f != nil || ctx.Err() != nil || w.nextIsStale() {
 			w.giveUpNext(drain)
 		}
 

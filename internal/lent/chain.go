@@ -23,10 +23,10 @@ const (
 var ErrSettingsLeft = errors.New("the previous handler has left its settings on the connection")
 
 // MayChain reports whether Chain can take the place of Commit: the handler is not
-// known to have touched the session, and nobody else wants the connection.
+// known to have touched the session, and neither the pool nor anyone else wants the connection.
 func (l *Loan) MayChain() bool {
 	return l.kind == ForPgx && !l.changed.Load() && !l.largeObjects.Load() && time.Since(l.borrowedAt) < longestChain &&
-		session.CanSendAhead(l.conn) && l.ForeignEncoding() == "" &&
+		session.CanSendAhead(l.conn) && !session.HasHooks(l.pool) && l.ForeignEncoding() == "" &&
 		currentSettings(l.conn.PgConn(), l.before.searchPath, l.before.role) == l.before && !session.MayHaveWaiters(l.pool)
 }
 
@@ -58,6 +58,12 @@ func (l *Loan) Chain(ctx context.Context, statements *pgx.Batch) (next *Loan, er
 	})
 	trip.QueuedQueries = append(trip.QueuedQueries, statements.QueuedQueries...)
 
+	if missing := session.Unprepared(l.conn, l.durableSQL(), &trip); len(missing) > 0 {
+		if err = l.Commit(ctx); err == nil && !l.spoiled {
+			_ = session.Prepare(ctx, l.conn, missing) // If they are at fault, the next Begin says so.
+		}
+		return nil, err
+	}
 	if next.unread, err = session.CommitAndSend(ctx, l.conn, l.durableSQL(), &trip); next.unread == nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 
 	"github.com/jackc/pgx/v5"
@@ -64,17 +65,21 @@ func Queue(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
 	}
 	args = slices.Clone(args)
 	for i, arg := range args {
-		switch value := arg.(type) {
-		case []byte:
-			args[i], q.bytes = slices.Clone(value), q.bytes+len(value)
-		case string:
-			q.bytes += len(value)
+		switch value := reflect.ValueOf(arg); {
+		case value.Kind() == reflect.String:
+			q.bytes += value.Len()
+		case value.Kind() == reflect.Slice && value.Type().Elem().Kind() == reflect.Uint8 && !value.IsNil():
+			// It keeps its type, since pgx sends a json.RawMessage otherwise than plain bytes.
+			kept := reflect.MakeSlice(value.Type(), value.Len(), value.Len())
+			q.bytes += reflect.Copy(kept, value)
+			args[i] = kept.Interface()
 		}
 	}
 	q.batch.Queue(sql, args...)
 	q.owners, q.bytes = append(q.owners, q.owner), q.bytes+len(sql)
 	// A new setting must be in force when pgx prepares the statements that follow it.
-	if q.batch.Len() >= maxQueued || q.bytes >= maxQueuedBytes || t.changed.Load() {
+	// But nothing can be sent while the handler is reading a query's rows.
+	if (q.batch.Len() >= maxQueued || q.bytes >= maxQueuedBytes || t.changed.Load()) && !t.conn.IsBusy() {
 		return t.Flush(ctx)
 	}
 	return nil
@@ -112,7 +117,8 @@ func (t *Terms) Flush(ctx context.Context) error {
 	if err == nil {
 		return nil
 	}
-	// pgx prepares and encodes all statements before it sends any, and then names only the text.
+	// pgx prepares and encodes all statements before it sends any, and then names only the
+	// text. So this owner may be the wrong one, which running its message alone will show.
 	if early, ok := errors.AsType[pgx.ErrPreprocessingBatch](err); ok {
 		done = max(0, slices.IndexFunc(batch.QueuedQueries, func(s *pgx.QueuedQuery) bool { return s.SQL == early.SQL() }))
 	}

@@ -16,6 +16,36 @@ func CanSendAhead(conn *pgx.Conn) bool {
 	return configOf(conn).DefaultQueryExecMode == pgx.QueryExecModeCacheStatement
 }
 
+const preparedKey = "pgonce.prepared"
+
+// commitStatements is CommitSQL after setting, one statement at a time.
+func commitStatements(setting string) []string { return []string{setting, showWarnings, "commit"} }
+
+// Unprepared lists what must be given to [Prepare] before CommitAndSend can be
+// called with these arguments.
+func Unprepared(conn *pgx.Conn, setting string, next *pgx.Batch) []string {
+	prepared, _ := conn.PgConn().CustomData()[preparedKey].([]string)
+	statements := commitStatements(setting)
+	for _, q := range next.QueuedQueries {
+		statements = append(statements, q.SQL)
+	}
+	return slices.DeleteFunc(statements, func(sql string) bool { return slices.Contains(prepared, sql) })
+}
+
+// Prepare must be called between transactions. In one that a handler has had, our
+// statements would be prepared under its role, and a failure would undo its work.
+func Prepare(ctx context.Context, conn *pgx.Conn, statements []string) error {
+	kept := conn.PgConn().CustomData()
+	for _, sql := range statements {
+		if _, err := conn.Prepare(ctx, sql, sql); err != nil {
+			return err
+		}
+		prepared, _ := kept[preparedKey].([]string)
+		kept[preparedKey] = append(prepared, sql)
+	}
+	return nil
+}
+
 // Ahead is a batch that has been sent behind a commit, and whose answers are unread.
 type Ahead struct {
 	conn      *pgx.Conn
@@ -37,8 +67,8 @@ func CommitAndSend(ctx context.Context, conn *pgx.Conn, setting string, next *pg
 	}
 	a := &Ahead{conn: conn, batch: next, described: make([]*pgconn.StatementDescription, next.Len())}
 	// All that can fail comes first, since nothing can be taken back out of the buffer.
-	var commit [3]string
-	for i, sql := range [...]string{setting, showWarnings, "commit"} {
+	commit := commitStatements(setting)
+	for i, sql := range commit {
 		statement, err := conn.Prepare(ctx, sql, sql)
 		if err != nil {
 			return nil, err
@@ -72,6 +102,9 @@ func CommitAndSend(ctx context.Context, conn *pgx.Conn, setting string, next *pg
 
 // Read waits for the batch's answers, and gives each to its statement's callback.
 func (a *Ahead) Read(ctx context.Context) (failure error) {
+	if err := usable(a.conn); err != nil {
+		return err
+	}
 	tracer, _ := configOf(a.conn).Tracer.(pgx.BatchTracer)
 	if tracer != nil {
 		ctx = tracer.TraceBatchStart(ctx, a.conn, pgx.TraceBatchStartData{Batch: a.batch})

@@ -20,6 +20,7 @@ type shared struct {
 	// lent holds a value for each transaction that a handler has.
 	lent    chan struct{}
 	waiting atomic.Int32 // for room in lent
+	hooks   bool
 	resetAt atomic.Pointer[time.Time]
 }
 
@@ -31,7 +32,9 @@ func sharedBy(pool *pgxpool.Pool) *shared {
 	key := weak.Make(pool)
 	state, known := pools.Load(key)
 	if !known {
-		if state, known = pools.LoadOrStore(key, &shared{lent: make(chan struct{}, max(1, pool.Stat().MaxConns()-1))}); !known {
+		cfg := pool.Config()
+		hooks := cfg.AfterRelease != nil || cfg.PrepareConn != nil || cfg.BeforeAcquire != nil //nolint:staticcheck // pools may still set it
+		if state, known = pools.LoadOrStore(key, &shared{lent: make(chan struct{}, max(1, cfg.MaxConns-1)), hooks: hooks}); !known {
 			runtime.AddCleanup(pool, func(key weak.Pointer[pgxpool.Pool]) { pools.Delete(key) }, key)
 		}
 	}
@@ -55,6 +58,10 @@ func Reserve(ctx context.Context, pool *pgxpool.Pool) (release func(), err error
 		return nil, fmt.Errorf("handlers hold %d connections, all that this pool can lend: %w", cap(lent), ctx.Err())
 	}
 }
+
+// HasHooks reports whether pool's owner wants to see each connection between two
+// uses, perhaps to clear its session.
+func HasHooks(pool *pgxpool.Pool) bool { return sharedBy(pool).hooks }
 
 // MayHaveWaiters reports whether anyone may be waiting for one of pool's
 // connections. pgx does not tell, but nobody waits while one is to be had.
