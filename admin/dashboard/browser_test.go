@@ -75,6 +75,8 @@ func handleAnIncident(t *testing.T, b *browser) {
 	// The search box keeps its text, and a held message leads to the one that holds it.
 	b.fill("#search input", "gift-1")
 	b.click("#search button")
+	b.click("#further [name=all]")
+	b.click("#further button")
 	b.see("#timeline", "held")
 	b.await("#search input", `e.value === "gift-1"`)
 	b.inspect("search")
@@ -125,15 +127,17 @@ func leaveThePageOpen(t *testing.T, b *browser) {
 
 	// A relay that is frozen accepts connections, and answers none.
 	thawed := make(chan struct{})
+	var timedOut atomic.Bool
 	become(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		select {
 		case <-thawed:
 			usual.ServeHTTP(w, r)
 		case <-r.Context().Done():
-			t.Error("the page waited for its request to time out")
+			timedOut.Store(true)
 		}
 	}))
 	b.see("#stale", "does not answer")
+	require.False(t, timedOut.Load(), "the warning does not wait for a request to fail")
 	b.await("h1", `!(e.checkVisibility() && e.matches(".good")) && document.title.startsWith("Out of date")`)
 	b.inspect("stale")
 

@@ -14,6 +14,7 @@ import (
 )
 
 const (
+	maxBrief   = 160
 	maxText    = 16 << 10
 	maxPayload = 64 << 10
 )
@@ -21,11 +22,11 @@ const (
 // functions are what the templates may call.
 func functions() template.FuncMap {
 	return template.FuncMap{
-		"text": text, "lines": lines, "payload": payload, "number": number, "count": count, "counted": counted, "age": age, "when": when,
+		"text": text, "lines": lines, "gist": gist, "payload": payload, "number": number, "count": count, "counted": counted, "age": age, "when": when,
 		"href": href, "link": link, "holderLink": holderLink, "htmlID": htmlID,
 		"atBackticks": func(s string) []string { return strings.Split(s, "`") },
 		"odd":         func(i int) bool { return i%2 == 1 },
-		"brief":       func(s string) string { return safe.Text(s, 160) },
+		"brief":       func(s string) string { return safe.Text(s, maxBrief) },
 		"ago":         func(t time.Time) string { return age(math.Round(max(0, time.Since(t).Seconds()))) + " ago" },
 		"cut":         func(b []byte) bool { return len(b) > maxPayload },
 		"join":        func(items []string) string { return text(strings.Join(items, ", ")) },
@@ -40,6 +41,15 @@ func lines(s string) string {
 		return strings.NewReplacer(`\n`, "\n", `\t`, "\t").Replace(s)
 	}
 	return strings.ReplaceAll(s, `\n`, `\n`+"\n")
+}
+
+// gist is the start of an error's first line, for a list.
+func gist(s string) string {
+	first, _, more := strings.Cut(s, `\n`)
+	if first = safe.Text(first, maxBrief); more && !strings.HasSuffix(first, "…") {
+		first += " …"
+	}
+	return first
 }
 
 func count(n int64) string { return number(float64(n)) }

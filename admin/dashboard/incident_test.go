@@ -114,7 +114,10 @@ func TestADiscardOfAGroupTakesOnlyWhatItsConfirmationShowed(t *testing.T) {
 	require.Equal(t, http.StatusBadRequest, status)
 	require.Regexp(t, `(?s)give a reason.*name="reason"`, again)
 	require.Contains(t, submit(t, handler, page, "discard-all", "reason=why"), "Discarded 7.")
+	status, _ = send(handler, "POST /discard-all?consumer=stock&key=", "reason=an+empty+variable")
+	require.Equal(t, http.StatusBadRequest, status)
 	require.Equal(t, 4, s.parked())
+	require.Contains(t, submit(t, handler, get(t, handler, "/confirm?action=discard-all&consumer=stock"), "discard-all", "reason=why"), "Discarded 4.")
 }
 
 func TestRetryAllLeavesAnInterceptionAndSaysSo(t *testing.T) {

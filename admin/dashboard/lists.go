@@ -107,18 +107,20 @@ func (c choice) intercepted(ctx context.Context, limit int) ([]admin.Message, er
 	return c.Admin.Parked(ctx, c.Selector, limit)
 }
 
-// chooseAll is choose for an action on everything that no filter rules out.
-func (d *dashboard) chooseAll(r *http.Request) (choice, error) {
+// chooseForGood is choose for an action that cannot be undone. Without a filter the form
+// must ask for all, so that an empty parameter cannot choose everything.
+func (d *dashboard) chooseForGood(r *http.Request) (choice, error) {
 	c, err := d.choose(r.Form)
-	c.All = true
+	c.All = r.PostForm.Get("all") == "yes"
 	return c, err
 }
 
 func (d *dashboard) retryAll(ctx context.Context, r *http.Request) (answer, error) {
-	c, err := d.chooseAll(r)
+	c, err := d.choose(r.Form)
 	if err != nil {
 		return answer{}, err
 	}
+	c.All = true
 	n, err := c.Admin.Retry(ctx, c.Selector, admin.RetryOptions{By: operator(r)})
 	a, err := d.done(r, "retried", n, err)
 	if err != nil {
@@ -133,7 +135,7 @@ func (d *dashboard) retryAll(ctx context.Context, r *http.Request) (answer, erro
 }
 
 func (d *dashboard) discardAll(ctx context.Context, r *http.Request) (answer, error) {
-	c, err := d.chooseAll(r)
+	c, err := d.chooseForGood(r)
 	if err != nil {
 		return answer{}, err
 	}
@@ -151,7 +153,7 @@ func (d *dashboard) discardAll(ctx context.Context, r *http.Request) (answer, er
 }
 
 func (d *dashboard) cancel(ctx context.Context, r *http.Request) (answer, error) {
-	c, err := d.chooseAll(r)
+	c, err := d.chooseForGood(r)
 	if err != nil {
 		return answer{}, err
 	}
