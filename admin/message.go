@@ -57,6 +57,7 @@ type Message struct {
 	// when it crashes its consumer. See [Admin.Retry].
 	Intercepted bool `json:"intercepted,omitempty"`
 	// These name the message that a held one waits for: the first of its key.
+	// They are empty where it is the first itself, as in a pause.
 	HeldByID    string `json:"held_by_id,omitempty"`
 	HeldByBizID string `json:"held_by_biz_id,omitempty"`
 	HeldBySeq   int64  `json:"held_by_seq,omitempty"`

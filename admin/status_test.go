@@ -205,3 +205,17 @@ func TestLoudAMessageThatKeepsFailingAgesUntilAnOperatorRetriesIt(t *testing.T) 
 	changes(t, 1)(b.Retry(t.Context(), admin.Selector{Consumer: "stock", All: true}, admin.RetryOptions{}))
 	require.Empty(t, kindsOf(b.status()))
 }
+
+func TestLoudWhatAPauseHoldsIsMissedIfNobodyTakesItAfterwards(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.exec(`UPDATE {schema}.outbox_cursor SET holder = 'relay', lease_until = now() + interval '1 hour'`)
+	_, err := b.Pause(t.Context(), "stock", admin.PauseOptions{Type: "placed"})
+	require.NoError(t, err)
+	b.setAsideInInbox("a", false, false)
+	b.exec(`UPDATE {schema}.inbox_aside SET deferred = true, waits_for = 'pause:placed', retry_at = now() - interval '1 hour'`)
+	require.Equal(t, []string{"paused"}, kindsOf(b.status()))
+
+	changes(t, 1)(b.Resume(t.Context(), "stock", ""))
+	require.Equal(t, []string{"consumer_down"}, kindsOf(b.status()))
+}

@@ -64,6 +64,8 @@ type Counts struct {
 // Each part of the WITH reads up to @most rows, the oldest first. A message that keeps
 // failing may be newer than a million held ones, so failing has an index of its own.
 //
+// A held row that no other row holds has its turn: outside a pause, it is due.
+//
 // The index of claims has the later of their two times, so a message dated in the
 // future stays on top of it. The second probe looks below such messages.
 var opInboxStatusSQL = `
@@ -74,7 +76,7 @@ WITH parked AS (
 ), waiting AS (
 	SELECT count(*) FILTER (WHERE state = 'retrying') AS retrying, count(*) FILTER (WHERE state = 'held') AS held,
 		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying' OR its_turn) AS due
-	FROM (SELECT retry_at, deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+	FROM (SELECT retry_at, waits_for <> 'key' OR deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), failing AS (
 	SELECT count(*) AS n, min(since) AS since, min(retry_at) AS due
