@@ -124,7 +124,8 @@ func TestNothingDeliversAnErasedEventThatTheRelayHeldInMemory(t *testing.T) {
 	t.Parallel()
 	b, p := newBooks(t), &broker{down: true}
 	b.relayTo(p)
-	b.exec(enqueueSecretSQL)
+	// Were the erased event the newest, the relay would notice by itself that its row is gone.
+	b.exec(enqueueSecretSQL + `, {schema}.enqueue('shop', 'orders', 'placed', '', 'b')`)
 	p.await(t, func() bool { return p.refusals > 0 })
 
 	_, err := b.Erase(t.Context(), admin.EraseOptions{Key: "a", By: "ann", Reason: "asked", Discard: true})

@@ -125,7 +125,7 @@ func (a *Admin) Reprocess(ctx context.Context, o ReprocessOptions) (ReprocessRep
 	}
 	switch {
 	case r.report.KeysAside > 0:
-		err = invalid("nothing is reprocessed, because %d keys have messages aside, such as %.80q: retry or discard those first, or narrow the choice",
+		err = invalid("nothing is reprocessed, because keys have messages aside (%d, such as %.80q): retry or discard those first, or narrow the choice",
 			r.report.KeysAside, r.report.SomeKeysAside[0])
 	case r.report.Later > 0 && o.Later == "":
 		err = r.undecided()
@@ -151,9 +151,9 @@ func (o ReprocessOptions) check() error {
 }
 
 func (r *reprocessor) undecided() error {
-	return invalid("nothing is reprocessed, because %d keys have %d later events: choose whether those follow, "+
+	return invalid("nothing is reprocessed, because there are later events (%d, in %d of the keys): choose whether those follow, "+
 		"which restores the newest state but repeats increments, or are skipped, which lets old values overwrite new ones",
-		r.report.KeysWithLater, r.report.Later)
+		r.report.Later, r.report.KeysWithLater)
 }
 
 // queue stores the events while the consumer goes on running.

@@ -45,7 +45,7 @@ const opFatesSQL = `
 
 // Fates returns a Fate for each event, which are given as the outbox has them.
 func (o Operator) Fates(ctx context.Context, consumer string, events []operatordb.Message) ([]Fate, error) {
-	return operatordb.Collect(ctx, o.DB, opFatesSQL, eventArgs(consumer, events), func(f *Fate) []any {
+	return operatordb.Collect(ctx, o.DB.AlongIndexes(), opFatesSQL, eventArgs(consumer, events), func(f *Fate) []any {
 		return []any{&f.Claimant, &f.Aside, &f.Discarded, &f.WasParked, operatordb.Time(&f.Horizon)}
 	})
 }
@@ -64,7 +64,7 @@ func keyArgs(consumer string, keys []Key) pgx.NamedArgs {
 
 // KeysAside returns those of some keys that have messages aside.
 func (o Operator) KeysAside(ctx context.Context, consumer string, keys []Key) ([]string, error) {
-	return o.DB.Texts(ctx, opKeysAsideSQL, keyArgs(consumer, keys))
+	return o.DB.AlongIndexes().Texts(ctx, opKeysAsideSQL, keyArgs(consumer, keys))
 }
 
 // Every role may see locks. A transaction that has claimed holds this one until it ends.
@@ -169,7 +169,7 @@ func (r *Reprocess) Store(ctx context.Context, messages []Message, heads bool) e
 	args := keyArgs(r.consumer, keys)
 	args["first"], args["biz_ids"], args["heads"] = r.first, bizIDs, heads
 	insert := r.db.Schema.SQL(opStoreAgainSQL)
-	err := r.db.Write(ctx, func(b *pgx.Batch) {
+	err := r.db.AlongIndexes().Write(ctx, func(b *pgx.Batch) {
 		b.Queue(r.db.Schema.SQL(operatordb.LockForCopying))
 		b.Queue(r.db.Schema.SQL(opCheckRunSQL), args).QueryRow(checkRun)
 		for i, m := range messages {
