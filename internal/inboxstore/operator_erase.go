@@ -36,7 +36,7 @@ func (o Operator) FindErasable(ctx context.Context, e operatordb.Erasure) ([]Asi
 	if e.BizID != "" {
 		sql = opAsideOfBizIDSQL
 	}
-	return operatordb.Collect(ctx, o.DB, sql, e.Args(), func(k *AsideKey) []any { return []any{&k.Consumer, &k.Topic, &k.Key, &k.Messages} })
+	return operatordb.Collect(ctx, o.DB.AlongIndexes(), sql, e.Args(), func(k *AsideKey) []any { return []any{&k.Consumer, &k.Topic, &k.Key, &k.Messages} })
 }
 
 // An interception has no key. A message without one is keyed by its biz ID.
