@@ -26,7 +26,7 @@ var (
 func cutOffMeasure() measure {
 	troubles := tenfold(10_000, "events waiting")
 	return measure{
-		name: "contained-lease", rounds: 1, budget: 45 * time.Second,
+		name: "contained-lease", rounds: 1, budget: 40 * time.Second,
 		title: "Contained: the active relay is cut off from Kafka",
 		method: "The active relay's connections to a broker of its own go silent, while the standby's work. Events are then committed. " +
 			"The clock runs from the cut until a Kafka consumer has the first of them. The cut ends after 30 seconds.",

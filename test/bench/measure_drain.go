@@ -14,7 +14,7 @@ func (l *lab) drainSize(full int) int { return max(l.size(full), 20_000) }
 func drainMeasure() measure {
 	const bareName = "bare select and produce"
 	return measure{
-		name: "drain", rounds: 11, budget: 190 * time.Second,
+		name: "drain", rounds: 11, budget: 200 * time.Second,
 		title: "Relay: draining 300,000 events",
 		method: "Events of 256 bytes on 1,000 keys wait in each contestant's own table, committed 1,000 at a time and vacuumed. " +
 			"The clock runs from the broker's first append to its last, so nobody's start-up counts, and the broker and Debezium's JVM have each handled backlogs before. " +
@@ -49,17 +49,17 @@ func obstaclesMeasure() measure {
 	const plainName, hotName, oldName = "plain", "one hot key", "old transaction, 5% rollbacks"
 	const waitingName = "1,000,000 scheduled events waiting"
 	return measure{
-		name: "obstacles", rounds: 5, budget: 65 * time.Second,
+		name: "obstacles", rounds: 5, budget: 58 * time.Second,
 		title: "Relay: a drain made harder",
-		method: "Each backlog has 150,000 events. In one, every event has the same key. In another, a transaction that took the first position stays open throughout, " +
-			"and every twentieth event is rolled back, which leaves about 7,900 gaps that cannot be closed. The last shares its outbox with events that are not yet due.",
+		method: "Each backlog has 100,000 events. In one, every event has the same key. In another, a transaction that took the first position stays open throughout, " +
+			"and every twentieth event is rolled back, which leaves about 5,300 gaps that cannot be closed. The last shares its outbox with events that are not yet due.",
 		targets: []report.Target{
 			{Name: "One hot key against plain", Of: eventRate.Of(hotName), Over: eventRate.Of(plainName), AtLeast: 0.5},
 			{Name: "Old transaction and rollbacks against plain", Of: eventRate.Of(oldName), Over: eventRate.Of(plainName), AtLeast: 0.8},
 			{Name: "Scheduled events against plain", Of: eventRate.Of(waitingName), Over: eventRate.Of(plainName), AtLeast: 0.9},
 		},
 		prepare: func(_ context.Context, s *scope) ([]contestant, error) {
-			events := s.drainSize(150_000)
+			events := s.drainSize(100_000)
 			// An open transaction affects the whole server, so each round has its own.
 			obstructed := func(ctx context.Context, s *scope) ([]reading, error) {
 				b, err := s.newBacklog(ctx, newRelay, shape{events: events, obstructed: true})
@@ -89,10 +89,10 @@ func scheduleMillion(ctx context.Context, s *scope, b *backlog) error {
 }
 
 func backlogMeasure() measure {
-	const plainName, longName, largeName = "80,000 events", "800,000 events", "1,000 events of 500 kB"
+	const plainName, longName, largeName = "60,000 events", "600,000 events", "1,000 events of 500 kB"
 	const largeBytes = 500_000
 	return measure{
-		name: "backlog", rounds: 5, budget: 65 * time.Second,
+		name: "backlog", rounds: 5, budget: 55 * time.Second,
 		title:  "Relay: a tenfold backlog, and large events",
 		method: "Memory is the relay process's peak resident set.",
 		targets: []report.Target{
@@ -113,8 +113,8 @@ func backlogMeasure() measure {
 				return readings, err
 			}
 			return []contestant{
-				drainer(contestant{name: plainName, ours: true, warmUps: 1}, newRelay, shape{events: s.drainSize(80_000)}, nil),
-				drainer(contestant{name: longName, ours: true}, newRelay, shape{events: s.drainSize(800_000)}, nil),
+				drainer(contestant{name: plainName, ours: true, warmUps: 1}, newRelay, shape{events: s.drainSize(60_000)}, nil),
+				drainer(contestant{name: longName, ours: true}, newRelay, shape{events: s.drainSize(600_000)}, nil),
 				large,
 			}, nil
 		},

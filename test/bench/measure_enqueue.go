@@ -25,7 +25,7 @@ var commitRate = report.Metric{Name: "rate", Unit: "transactions/s"}
 func enqueueMeasure() measure {
 	const batchName, watermillName, bareName = "pgonce, in the caller's batch", "watermill-sql", "bare INSERT"
 	return measure{
-		name: "enqueue", rounds: 8, budget: 40 * time.Second,
+		name: "enqueue", rounds: 8, budget: 35 * time.Second,
 		title: "A business transaction with an enqueue",
 		method: "For a second, 8 clients each begin, insert an order, write its event and commit. pgonce's table has all its indexes. " +
 			"The bare INSERT writes the same values to a table with only a serial primary key. watermill-sql publishes without the Forwarder's envelope.",

@@ -21,7 +21,7 @@ func inboxMeasure() measure {
 		return report.Target{Name: name + " against by hand", Of: messageRate.Of(contestant), Over: messageRate.Of(handName), AtLeast: ratio}
 	}
 	return measure{
-		name: "inbox", rounds: 14, budget: 175 * time.Second,
+		name: "inbox", rounds: 14, budget: 160 * time.Second,
 		title: "Inbox: consuming from Kafka",
 		method: "Each message is decoded from JSON and updates one of 1,000 stock rows. By hand is watermill-kafka's Subscriber on all 12 partitions, " +
 			"with a transaction per message that inserts the biz ID first. Shared transactions hold up to 100 messages, and the queued handler gives its update to `inbox.Queue`. " +

@@ -31,10 +31,10 @@ func latencyMeasure() measure {
 			report.Target{Name: "To Kafka, p99 against " + peer, Of: p99.Of(ours + leg), Over: p99.Of(peer + leg), Below: 1})
 	}
 	return measure{
-		name: "latency", rounds: 10, budget: 305 * time.Second,
+		name: "latency", rounds: 10, budget: 335 * time.Second,
 		title: "Latency at 1,000 events a second",
 		method: "Business transactions run on a fixed schedule: for 5 seconds from commit to commit, and for 2 in the other rows, each after a lead-in that is not counted. " +
-			"The broker is warmed by about a minute of the same load. Both commits are timed by PostgreSQL, and the leg to Kafka ends when a plain consumer has the record. " +
+			"The broker is warmed by 40 seconds of the same load. Both commits are timed by PostgreSQL, and the leg to Kafka ends when a plain consumer has the record. " +
 			"Both peers poll every millisecond and send at once; pgonce runs on its defaults, but for the row with shared transactions.",
 		targets: targets,
 		prepare: func(context.Context, *scope) ([]contestant, error) {
@@ -44,12 +44,12 @@ func latencyMeasure() measure {
 			startDebezium := func(ctx context.Context, s *scope) error { return s.needWorker(ctx) }
 			// The JVMs take all these warm-ups to compile their code for small requests, which no backlog does.
 			return []contestant{
-				{name: whole, ours: true, warmUps: 5, run: long.run(newRelay, atInbox(inbox.Config{}))},
+				{name: whole, ours: true, warmUps: 4, run: long.run(newRelay, atInbox(inbox.Config{}))},
 				{name: whole + light, ours: true, run: slow.run(newRelay, atInbox(inbox.Config{}))},
 				{name: whole + ", shared", ours: true, rounds: 3, run: short.run(newRelay, atInbox(inbox.Config{SharedTransaction: 100}))},
-				{name: forwarderName + leg, warmUps: 1, run: short.run(newForwarder, atKafka)},
-				{name: ours + leg, ours: true, warmUps: 1, run: short.run(newRelay, atKafka)},
-				{name: debeziumName + leg, prepare: startDebezium, warmUps: 4, run: short.run(newDebezium, atKafka)},
+				{name: forwarderName + leg, warmUps: 1, rounds: 8, run: short.run(newForwarder, atKafka)},
+				{name: ours + leg, ours: true, warmUps: 1, rounds: 8, run: short.run(newRelay, atKafka)},
+				{name: debeziumName + leg, prepare: startDebezium, warmUps: 4, rounds: 8, run: short.run(newDebezium, atKafka)},
 			}, nil
 		},
 	}
