@@ -41,7 +41,7 @@ func TestEveryFaultIsScheduledAndTheMessagesAddUp(t *testing.T) {
 				require.ElementsMatch(t, namesIn(rounds[0]), namesIn(round))
 			}
 			for _, s := range slices.Concat(round.tracks...) {
-				scripted += int64(s.commits) * scriptedEntries
+				scripted += int64(s.entries)
 				require.Less(t, sizeLimit(s.round+1), 1_000_000, "the outbox would refuse the oversized event")
 			}
 			require.Greater(t, round.allowance, allowance)
@@ -132,12 +132,13 @@ func TestMemberThatEndsByItselfFailsTheRun(t *testing.T) {
 func TestBadFlagsAreRefusedBeforeAnythingStarts(t *testing.T) {
 	t.Parallel()
 	for args, want := range map[string]string{
-		"--messages 5":   "give at least 10000",
-		"--mode bulk":    "give single, shared, batch or mixed",
-		"--patience 1s":  "give at least 30s",
-		"--rounds 26":    "give 1 to 25",
-		"--faults (":     "not a regular expression",
-		"--faults flood": "matches none of these:\n  active relay killed",
+		"--messages 5":                 "give at least 10000",
+		"--mode bulk":                  "give single, shared, batch or mixed",
+		"--patience 1s":                "give at least 30s",
+		"--rounds 26":                  "give 1 to 25",
+		"--rounds 25 --messages 10000": "give fewer --rounds",
+		"--faults (":                   "not a regular expression",
+		"--faults flood":               "matches none of these:\n  active relay killed",
 	} {
 		command := newCommand()
 		command.SetArgs(strings.Fields(args))

@@ -26,25 +26,31 @@ const (
 // repeat of an event that was once allowed is not refused.
 func sizeLimit(round int) int { return (128 + 32*round) << 10 }
 
-// cluster is Apache Kafka with a proxy before each broker.
+// relayListeners has a listener's name for each relay. Brokers tell a client the
+// addresses of the listener that it came by, so each relay stays on its own.
+var relayListeners = []string{"RELAY0", "RELAY1"}
+
+// cluster is Apache Kafka with a proxy before each listener of each broker.
 type cluster struct {
 	*stack.Kafka
-	proxies proxies
+	// proxies has, for each broker, those that all its clients pass.
+	proxies [brokerCount]proxies
+	// routes has, for each relay's listener, a further proxy before each broker. So
+	// lifting a broker's fault does not reconnect a relay that is cut off.
+	routes map[string]proxies
 }
 
 func (c *cluster) start(ctx context.Context) (err error) {
+	listeners := map[string]string{}
+	for _, name := range relayListeners {
+		listeners[name] = "PLAINTEXT"
+	}
+	c.routes = map[string]proxies{}
 	c.Kafka, err = stack.StartKafka(ctx, stack.KafkaOptions{
 		Brokers: brokerCount,
 		// A restarted broker soon takes its partitions back, which moves leaders once more.
 		Properties: map[string]string{"leader.imbalance.check.interval.seconds": "10"},
-		Advertise: func(_ int, addr string) (string, error) {
-			proxy, err := stack.StartProxy(addr)
-			if err != nil {
-				return "", err
-			}
-			c.proxies = append(c.proxies, proxy)
-			return proxy.Addr(), nil
-		},
+		Listeners:  listeners, Advertise: c.addProxy, AdvertiseListener: c.addRoute,
 	})
 	if err != nil {
 		return err
@@ -52,8 +58,35 @@ func (c *cluster) start(ctx context.Context) (err error) {
 	return stack.CreateTopic(ctx, c.DirectBrokers(), workload.Topic, partitions, map[string]string{sizeSetting: strconv.Itoa(sizeLimit(0))})
 }
 
+func (c *cluster) addProxy(broker int, addr string) (string, error) {
+	proxy, err := stack.StartProxy(addr)
+	if err != nil {
+		return "", err
+	}
+	c.proxies[broker] = append(c.proxies[broker], proxy)
+	return proxy.Addr(), nil
+}
+
+func (c *cluster) addRoute(listener string, broker int, addr string) (string, error) {
+	addr, err := c.addProxy(broker, addr)
+	if err != nil {
+		return "", err
+	}
+	proxy, err := stack.StartProxy(addr)
+	if err != nil {
+		return "", err
+	}
+	c.routes[listener] = append(c.routes[listener], proxy)
+	return proxy.Addr(), nil
+}
+
+func (c *cluster) allProxies() proxies { return slices.Concat(c.proxies[:]...) }
+
 func (c *cluster) close() (err error) {
-	err = c.proxies.close()
+	err = c.allProxies().close()
+	for _, route := range c.routes {
+		err = errors.Join(err, route.close())
+	}
 	if c.Kafka != nil {
 		err = errors.Join(err, c.Close())
 	}

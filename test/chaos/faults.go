@@ -12,20 +12,26 @@ import (
 	"github.com/pgonce/pgonce/test/chaos/workload"
 )
 
+// activeRelay returns the relay that holds the lease, or an error if none does.
+func (r *run) activeRelay(ctx context.Context) (*member, error) {
+	var holder string
+	if err := r.db.Producer.QueryRow(ctx, `SELECT holder FROM pgonce.outbox_cursor WHERE lease_until > now()`).Scan(&holder); err != nil {
+		return nil, err
+	}
+	for _, m := range r.relays {
+		if strings.HasPrefix(holder, m.name) {
+			return m, nil
+		}
+	}
+	return nil, fmt.Errorf("the lease is held by %q", holder)
+}
+
 // onActiveRelay waits until a relay holds the lease, and passes it to harm.
 func (r *run) onActiveRelay(ctx context.Context, harm func(*member) error) error {
 	var active *member
-	err := r.until(ctx, "a relay is active", func(ctx context.Context) error {
-		var holder string
-		if err := r.db.Producer.QueryRow(ctx, `SELECT holder FROM pgonce.outbox_cursor WHERE lease_until > now()`).Scan(&holder); err != nil {
-			return err
-		}
-		for _, active = range r.relays {
-			if strings.HasPrefix(holder, active.name) {
-				return nil
-			}
-		}
-		return fmt.Errorf("the lease is held by %q", holder)
+	err := r.until(ctx, "a relay is active", func(ctx context.Context) (err error) {
+		active, err = r.activeRelay(ctx)
+		return err
 	})
 	if err != nil {
 		return err
@@ -54,6 +60,31 @@ func (r *run) dropRelayReplies(ctx context.Context, s step) error {
 	})
 }
 
+// cutRelayOff leaves the active relay its database, and so its lease, but no broker.
+// It lasts until events that were committed after the cut have been applied, which
+// only the standby can bring about.
+func (r *run) cutRelayOff(ctx context.Context, s step) error {
+	return r.onActiveRelay(ctx, func(m *member) error {
+		m.kafka.each(victim(s, []func(*stack.Proxy){(*stack.Proxy).Blackhole, (*stack.Proxy).Down}))
+		defer m.kafka.each((*stack.Proxy).Restore)
+		witness := entriesOf(witnessKey)
+		if err := errors.Join(r.write(ctx, s.id, witness), sleep(ctx, s.length)); err != nil {
+			return err
+		}
+		err := r.until(ctx, "the standby has the lease", func(ctx context.Context) error {
+			active, err := r.activeRelay(ctx)
+			if active == m {
+				return fmt.Errorf("%s still has it", m.name)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		return r.awaitApplied(ctx, witness, nil)
+	})
+}
+
 // Stranded connections stay silent for good: only their client's own timeouts free it.
 func (r *run) strandRelay(ctx context.Context, _ step) error {
 	return r.onActiveRelay(ctx, func(m *member) error { m.database.each((*stack.Proxy).Strand); return nil })
@@ -65,7 +96,7 @@ func (r *run) strandConsumer(_ context.Context, s step) error {
 }
 
 func (r *run) strandBroker(_ context.Context, s step) error {
-	victim(s, r.kafka.proxies).Strand()
+	victim(s, r.kafka.proxies[:]).each((*stack.Proxy).Strand)
 	return nil
 }
 
@@ -130,8 +161,8 @@ func (r *run) killBroker(ctx context.Context, s step) error {
 
 // dropAcknowledgements lets the brokers store records and offsets, and tells nobody.
 func (r *run) dropAcknowledgements(ctx context.Context, s step) error {
-	r.kafka.proxies.each((*stack.Proxy).SwallowReplies)
-	defer r.kafka.proxies.each((*stack.Proxy).Restore)
+	r.kafka.allProxies().each((*stack.Proxy).SwallowReplies)
+	defer r.kafka.allProxies().each((*stack.Proxy).Restore)
 	return sleep(ctx, s.length)
 }
 

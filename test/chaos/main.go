@@ -100,6 +100,13 @@ func (o *options) check() error {
 	if len(o.faultNames()) == 0 {
 		return fmt.Errorf("--faults %.80q matches none of these:\n  %s", o.faults, strings.Join(new(options).faultNames(), "\n  "))
 	}
+	var allowed int64
+	for _, round := range o.plan() {
+		if round.allowance <= allowed {
+			return fmt.Errorf("the faults of %d rounds commit all of %d messages: give fewer --rounds or more --messages", o.roundCount(), o.messages)
+		}
+		allowed = round.allowance
+	}
 	return nil
 }
 

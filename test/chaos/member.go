@@ -21,6 +21,8 @@ type member struct {
 	command stack.Command
 	// database has a proxy for each host in the member's URL, which only it uses.
 	database proxies
+	// kafka has, for a relay, a proxy for each broker, which only it uses.
+	kafka proxies
 	// fail is called if the process ends unasked.
 	fail func(error)
 

@@ -20,7 +20,7 @@ const (
 	ordinaryShare = 4
 	// shortPause is the longest pause before a fault where only some were chosen.
 	shortPause = 3 * time.Second
-	// scriptedEntries is the size of a transaction that a fault commits.
+	// scriptedEntries is the usual size of a transaction that a fault commits.
 	scriptedEntries = 4
 )
 
@@ -31,8 +31,8 @@ type fault struct {
 	length time.Duration
 	// inject returns when the fault has happened and has been lifted.
 	inject func(*run, context.Context, step) error
-	// commits is how many scripted transactions it commits, at most two.
-	commits int
+	// entries is how many it commits by itself, in at most two transactions.
+	entries int
 }
 
 // tracks lists the faults of an ordinary round. Tracks run side by side. The faults
@@ -45,6 +45,7 @@ func tracks() [][]fault {
 		{"active relay stopped", s, (*run).stopRelay, 0},
 		{"relay's database replies dropped", s, (*run).dropRelayReplies, 0},
 		{"relay's database connections silent", 0, (*run).strandRelay, 0},
+		{"active relay cut off from Kafka", 10 * s, (*run).cutRelayOff, scriptedEntries},
 	}, {
 		{"consumer killed", s, (*run).killConsumer, 0},
 		{"consumer frozen past its session", workload.SessionTimeout + 3*s, (*run).freezeConsumer, 0},
@@ -60,8 +61,8 @@ func tracks() [][]fault {
 		{"producer's database failed over", 0, atProducer((*run).failOver), 0},
 		{"producer's database switched over", 0, atProducer((*run).switchOver), 0},
 		{"producer's standby away in mid-commit", standbyAway, atProducer((*run).failOverAfterAbsence), 0},
-		{"long transaction committed", 12 * s, (*run).commitLate, 2},
-		{"long transaction rolled back", 12 * s, (*run).rollBackLate, 1},
+		{"long transaction committed", 12 * s, (*run).commitLate, 2 * scriptedEntries},
+		{"long transaction rolled back", 12 * s, (*run).rollBackLate, scriptedEntries},
 	}, {
 		{"consumer's database crashed", s, atConsumer((*run).crashDatabase), 0},
 		{"consumer's database failed over", 0, atConsumer((*run).failOver), 0},
@@ -73,11 +74,15 @@ func tracks() [][]fault {
 		{"producer killed", s, (*run).killProducer, 0},
 		{"producer's commit reply dropped", 0, (*run).dropProducerCommitReply, 0},
 	}, {
-		{"oversized event parked and retried", 5 * s, (*run).poisonRelay, 1},
+		{"oversized event parked and retried", 5 * s, (*run).poisonRelay, scriptedEntries},
 	}, {
-		{"failing handler parked and redriven", 5 * s, (*run).poisonWithError, 1},
+		{"failing handler parked and redriven", 5 * s, (*run).poisonWithError, scriptedEntries},
 	}, {
-		{"permanent failure parked and redriven", 5 * s, (*run).poisonPermanently, 1},
+		{"permanent failure parked and redriven", 5 * s, (*run).poisonPermanently, scriptedEntries},
+	}, {
+		{"hot key with a slow handler", 5 * s, (*run).heatKey, hotEntries},
+	}, {
+		{"mass failure mended and retried", 2 * s, (*run).failEnMasse, massEntries},
 	}}
 }
 
@@ -140,10 +145,12 @@ func (o *options) plan() []round {
 			for _, k := range random.Perm(len(faults)) {
 				id += 2
 				s := step{fault: faults[k], id: id, round: number, choice: random.IntN(1 << 20)}
+				// A small run has a smaller hot key, which leaves the producers most of the messages.
+				s.entries = min(s.entries, max(int(o.messages/10)/o.roundCount(), massEntries))
 				s.length += upTo(s.length / 3)
 				s.pause = upTo(min(max(slack, 0)/time.Duration(len(faults)+1), longestPause))
 				steps = append(steps, s)
-				scripted += int64(s.commits) * scriptedEntries
+				scripted += int64(s.entries)
 			}
 			r.tracks = append(r.tracks, steps)
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/IBM/sarama"
 
+	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/test/chaos/check"
 	"github.com/pgonce/pgonce/test/chaos/workload"
 )
@@ -80,10 +81,10 @@ func (r *run) truncateLog(ctx context.Context, s step) error {
 			return errors.Join(err, ahead(now, ends, unreadRecords))
 		}),
 		// With its clients cut off the leader acknowledges no more, so all that it can lose is known.
-		func() error { r.kafka.proxies[leader].Down(); return nil },
+		func() error { r.kafka.proxies[leader].each((*stack.Proxy).Down); return nil },
 		noteEnds(&ends),
 		wait("the old log is read", func() (err error) { t.events, err = r.kafka.events(ctx, t.from, ends); return err }),
-		func() error { defer r.kafka.proxies[leader].Restore(); return r.kafka.Kill(leader) },
+		func() error { defer r.kafka.proxies[leader].each((*stack.Proxy).Restore); return r.kafka.Kill(leader) },
 		release,
 		func() error { return r.kafka.Start(ctx, follower) },
 		wait("the follower is elected", func() error { return r.kafka.electUncleanly(follower) }),

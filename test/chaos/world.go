@@ -85,7 +85,7 @@ func (w *world) hire(opts options, fail func(error)) error {
 		return err
 	}
 	brokers := strings.Join(w.kafka.Brokers(), ",")
-	teamSize := map[*[]*member]uint64{&w.producers: workload.Producers, &w.relays: 2, &w.consumers: uint64(len(opts.consumerModes()))}
+	teamSize := map[*[]*member]uint64{&w.producers: workload.Producers, &w.relays: uint64(len(relayListeners)), &w.consumers: uint64(len(opts.consumerModes()))}
 	add := func(team *[]*member, name string, at *site, path string, args ...string) error {
 		// The seed decides which member of each team is behind PgBouncer.
 		pooled := uint64(len(*team)) == opts.seed%teamSize[team]
@@ -98,10 +98,11 @@ func (w *world) hire(opts options, fail func(error)) error {
 			return err
 		}
 		env := []string{databaseVariable + "=" + url, brokersVariable + "=" + brokers, tallyVariable + "=" + w.tallyPath()}
-		if path == w.relayPath {
-			env = relayEnv(url, brokers)
-		}
 		m := &member{name: name, database: proxies, fail: fail, command: stack.Command{Path: path, Args: args, Env: env, Log: log}}
+		if team == &w.relays {
+			listener := relayListeners[len(w.relays)]
+			m.kafka, m.command.Env = w.kafka.routes[listener], relayEnv(url, strings.Join(w.kafka.Listener(listener), ","))
+		}
 		*team = append(*team, m)
 		w.closers = append(w.closers, log.Close, m.kill)
 		return nil
@@ -110,7 +111,8 @@ func (w *world) hire(opts options, fail func(error)) error {
 		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.producerSite,
 			self, "produce", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
 	}
-	for _, name := range []string{"relay-0", "relay-1"} {
+	for i := range relayListeners {
+		name := fmt.Sprintf("relay-%d", i)
 		err = errors.Join(err, add(&w.relays, name, w.producerSite, w.relayPath, "run", "--name", name))
 	}
 	for i, mode := range opts.consumerModes() {

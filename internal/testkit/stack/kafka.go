@@ -32,6 +32,8 @@ type KafkaOptions struct {
 	// as in "MTLS": "SSL". Configure them with listener.name.mtls.* in
 	// Properties, and find them with Kafka.Listener.
 	Listeners map[string]string
+	// AdvertiseListener is Advertise for each of Listeners. It gives some clients a way of their own to the brokers.
+	AdvertiseListener func(name string, broker int, addr string) (string, error)
 	// FormatArgs are added to the command that formats the storage, as in
 	// "--add-scram", "SCRAM-SHA-256=[name=alice,password=secret]".
 	FormatArgs []string

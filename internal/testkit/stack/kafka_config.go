@@ -35,11 +35,14 @@ func (k *Kafka) writeConfigs(opts KafkaOptions) ([]string, error) {
 		var bound, advertised []string
 		for name, addrs := range k.listeners {
 			bound = append(bound, name+"://"+addrs[i])
+			var err error
 			if name == clientListener && opts.Advertise != nil {
-				var err error
-				if addrs[i], err = opts.Advertise(i, addrs[i]); err != nil {
-					return nil, fmt.Errorf("advertise broker %d: %w", i, err)
-				}
+				addrs[i], err = opts.Advertise(i, addrs[i])
+			} else if opts.Listeners[name] != "" && opts.AdvertiseListener != nil {
+				addrs[i], err = opts.AdvertiseListener(name, i, addrs[i])
+			}
+			if err != nil {
+				return nil, fmt.Errorf("advertise broker %d: %w", i, err)
 			}
 			advertised = append(advertised, name+"://"+addrs[i])
 		}

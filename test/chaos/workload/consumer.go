@@ -2,18 +2,22 @@ package workload
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/kafka"
 )
 
 // SessionTimeout is how long the group waits for a silent consumer.
 const SessionTimeout = 6 * time.Second
+
+// slowness is what a slow flaw adds to each entry. A full batch then takes 5 seconds.
+const slowness = 5 * time.Millisecond
 
 // Mode is a way to run the inbox.
 type Mode string
@@ -45,7 +49,7 @@ const (
 
 // Consume applies events in mode until ctx is done, and records duplicates in tally.
 func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mode, tally *Tally) error {
-	config := inbox.Config{Consumer: Consumer, MaxAttempts: 4, MeterProvider: tallyProvider{tally: tally}}
+	config := inbox.Config{Consumer: Consumer, MaxAttempts: 4, MaxFailingKeys: MaxFailingKeys, MeterProvider: tallyProvider{tally: tally}}
 	if mode == Shared {
 		config.SharedTransaction = 100
 	}
@@ -53,10 +57,11 @@ func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mod
 	if err != nil {
 		return err
 	}
+	h := handlers{mode, tally}
 	if mode == Batch {
-		inbox.HandleBatch(in, eventType, inbox.JSON[entry], mode.handleBatch)
+		inbox.HandleBatch(in, eventType, inbox.JSON[entry], h.handleBatch)
 	} else {
-		inbox.Handle(in, eventType, inbox.JSON[entry], mode.handle)
+		inbox.Handle(in, eventType, inbox.JSON[entry], h.handle)
 	}
 	source, err := kafka.NewSource(kafka.Config{Brokers: brokers}, kafka.SourceConfig{Topics: []string{Topic}, SessionTimeout: SessionTimeout})
 	if err != nil {
@@ -65,32 +70,44 @@ func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mod
 	return in.Run(ctx, source)
 }
 
-// The handlers write before they look for flaws, so a failure leaves something to roll back.
-func (m Mode) handle(ctx context.Context, tx pgx.Tx, _ inbox.Message, e entry) error {
-	if _, err := tx.Exec(ctx, applyOne, e.Key, e.Version, e.Token, string(m)); err != nil {
-		return err
-	}
-	return e.Flaw.strike(ctx, tx)
+// handlers write before they look for flaws, so a failure leaves something to roll back.
+type handlers struct {
+	mode  Mode
+	tally *Tally
 }
 
-func (m Mode) handleBatch(ctx context.Context, tx pgx.Tx, _ []inbox.Message, entries []entry) error {
+func (h handlers) handle(ctx context.Context, tx pgx.Tx, _ inbox.Message, e entry) error {
+	// Half the effects are queued, so that both ways to write meet the faults, also in one transaction.
+	var err error
+	if e.Token%2 == 0 {
+		err = inbox.Queue(ctx, tx, applyOne, e.Key, e.Version, e.Token, string(h.mode))
+	} else {
+		_, err = tx.Exec(ctx, applyOne, e.Key, e.Version, e.Token, string(h.mode))
+	}
+	if err != nil {
+		return err
+	}
+	return h.strike(ctx, tx, e.Flaw)
+}
+
+func (h handlers) handleBatch(ctx context.Context, tx pgx.Tx, _ []inbox.Message, entries []entry) error {
 	var keys, versions, tokens []int64
 	for _, e := range entries {
 		keys, versions, tokens = append(keys, e.Key), append(versions, e.Version), append(tokens, e.Token)
 	}
-	if _, err := tx.Exec(ctx, applyMany, keys, versions, tokens, string(m)); err != nil {
+	if _, err := tx.Exec(ctx, applyMany, keys, versions, tokens, string(h.mode)); err != nil {
 		return err
 	}
 	for _, e := range entries {
-		if err := e.Flaw.strike(ctx, tx); err != nil {
+		if err := h.strike(ctx, tx, e.Flaw); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// strike returns an error while there is a flaw that has not been mended.
-func (f Flaw) strike(ctx context.Context, tx pgx.Tx) error {
+// strike returns an error, or takes its time, while there is a flaw that has not been mended.
+func (h handlers) strike(ctx context.Context, tx pgx.Tx, f Flaw) error {
 	if f.ID == 0 {
 		return nil
 	}
@@ -98,7 +115,12 @@ func (f Flaw) strike(ctx context.Context, tx pgx.Tx) error {
 	if err := tx.QueryRow(ctx, `SELECT EXISTS (SELECT FROM mended WHERE flaw = $1)`, f.ID).Scan(&mended); err != nil || mended {
 		return err
 	}
-	err := fmt.Errorf("flaw %d is not mended", f.ID)
+	if f.Slow {
+		h.tally.Add(Slowed, 1)
+		pace.Sleep(ctx, slowness)
+		return ctx.Err()
+	}
+	err := errors.New(f.Reason())
 	if f.Permanent {
 		return inbox.Permanent(err)
 	}

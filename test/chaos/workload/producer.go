@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -50,9 +51,10 @@ const (
 type Transaction struct {
 	// Keys has an element for each entry.
 	Keys []int64
-	// Padding, in bytes that do not compress, and Flaw apply to the first entry.
+	// Padding, in bytes that do not compress, applies to the first entry.
 	Padding int
-	Flaw    Flaw
+	// Flaw applies to each key's first entry or, if it is slow, to all entries.
+	Flaw Flaw
 	// Linger keeps the transaction open after its writes.
 	Linger time.Duration
 	// Rollback ends it with a rollback.
@@ -190,8 +192,11 @@ func (p *Producer) enter(ctx context.Context, tx pgx.Tx, writer int, t Transacti
 		// Tokens are not seeded: a restarted producer must not repeat them.
 		e := entry{Key: key, Version: latest[key], Token: rand.Int64()}
 		if i == 0 {
-			e.Flaw, e.Padding = t.Flaw, make([]byte, t.Padding)
+			e.Padding = make([]byte, t.Padding)
 			_, _ = cryptorand.Read(e.Padding) // It never fails.
+		}
+		if t.Flaw.Slow || slices.Index(t.Keys, key) == i {
+			e.Flaw = t.Flaw
 		}
 		event, err := outbox.JSON(outbox.Event{
 			Topic: Topic, Type: eventType, Key: strconv.FormatInt(key, 10), BizID: fmt.Sprintf(BizIDFormat, key, e.Version, e.Token),

@@ -19,6 +19,7 @@ const (
 	SavepointRollback = "savepoint rolled back"
 	UnknownCommit     = "producer unsure of its commit"
 	Duplicate         = "duplicate"
+	Slowed            = "handler slowed"
 )
 
 // Tally is a file of counts that many processes append to. Each count is

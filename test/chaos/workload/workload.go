@@ -21,6 +21,10 @@ const (
 	Keys = 2000
 	// QuietKey is left alone by the producers, so locking it stops none of them.
 	QuietKey = Keys
+	// HotKey is left alone too, and gets bursts.
+	HotKey = Keys + 1
+	// MaxFailingKeys is low enough for a mass failure to reach it.
+	MaxFailingKeys = 100
 
 	// The first hotKeys keys get a tenth of the traffic.
 	hotKeys   = 8
@@ -39,13 +43,18 @@ type entry struct {
 	Padding []byte `json:"padding,omitempty"`
 }
 
-// Flaw makes the handlers fail on an event until Mend is called with it.
+// Flaw makes the handlers fail on an event, or be slow on it, until Mend is called with it.
 type Flaw struct {
 	// ID is above zero.
 	ID int `json:"id"`
 	// Permanent fails with inbox.Permanent, and not with an ordinary error.
 	Permanent bool `json:"permanent"`
+	// Slow delays the handler instead of failing it.
+	Slow bool `json:"slow,omitzero"`
 }
+
+// Reason is the text of the handlers' error.
+func (f Flaw) Reason() string { return fmt.Sprintf("flaw %d is not mended", f.ID) }
 
 const producerTables = `
 	CREATE TABLE account (key bigint PRIMARY KEY, version bigint NOT NULL DEFAULT 0) WITH (fillfactor = 20);
@@ -72,7 +81,7 @@ func (d Databases) Create(ctx context.Context) error {
 		if err := migrations.Apply(ctx, pool, migrations.Config{}); err != nil {
 			return err
 		}
-		if _, err := pool.Exec(ctx, fmt.Sprintf(tables, QuietKey)); err != nil {
+		if _, err := pool.Exec(ctx, fmt.Sprintf(tables, HotKey)); err != nil {
 			return fmt.Errorf("create the tables: %w", err)
 		}
 	}
