@@ -85,7 +85,7 @@ func TestContainedListRetryAndDiscardAreLinearAndEachStatementBounded(t *testing
 			t.Parallel()
 			measure := func(n int) (testenv.Cost, int) {
 				b := newBooksOn(t, testenv.Connect(t, url))
-				b.parkMany(consumer, 1, n, `'no price'`)
+				b.parkMany(consumer, n, `'no price'`)
 				all := admin.Selector{Consumer: consumer, All: true}
 				return b.metered(t, url, func(a *admin.Admin) {
 					require.Len(t, everyPage(t, func(after string) (admin.Page, error) { return a.ParkedPage(t.Context(), all, after, 1000) }), n)

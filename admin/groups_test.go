@@ -18,18 +18,18 @@ import (
 const threeCauses = `CASE WHEN i % 2 = 0 THEN 'order ' || gen_random_uuid() || ' is 100% sold'
 	WHEN i % 3 > 0 THEN 'no price for "sku_' || i || '"' ELSE 'timeout after ' || i || 'ms' END`
 
-// parkMany parks messages first to last, in an inbox or for "" in the outbox. Each
+// parkMany parks n messages, in an inbox or for "" in the outbox. Each
 // has a key of its own, and number i was parked i seconds into the year 2020.
-func (b *books) parkMany(consumer string, first, last int, reason string) {
+func (b *books) parkMany(consumer string, n int, reason string) {
 	b.t.Helper()
-	const numbers, parkedAt = ` FROM generate_series($1::int, $2::int) AS i`, `timestamptz '2020-01-01Z' + i * interval '1 second'`
+	const numbers, parkedAt = ` FROM generate_series(1, $1::int) AS i`, `timestamptz '2020-01-01Z' + i * interval '1 second'`
 	if consumer != "" {
 		b.exec(`INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, parked_at, reason)
-			SELECT $3, 'orders', i, 'shop', 'placed', i, '', i, `+parkedAt+`, `+reason+numbers, first, last, consumer)
+			SELECT $2, 'orders', i, 'shop', 'placed', i, '', i, `+parkedAt+`, `+reason+numbers, n, consumer)
 		return
 	}
-	b.exec(`INSERT INTO {schema}.outbox (position, id, source, topic, type, key, biz_id, payload) SELECT i, i, 'shop', 'orders', 'placed', i, i, ''`+numbers, first, last)
-	b.exec(`INSERT INTO {schema}.outbox_aside (position, topic, key, parked_at, reason) SELECT i, 'orders', i, `+parkedAt+`, `+reason+numbers, first, last)
+	b.exec(`INSERT INTO {schema}.outbox (position, id, source, topic, type, key, biz_id, payload) SELECT i, i, 'shop', 'orders', 'placed', i, i, ''`+numbers, n)
+	b.exec(`INSERT INTO {schema}.outbox_aside (position, topic, key, parked_at, reason) SELECT i, 'orders', i, `+parkedAt+`, `+reason+numbers, n)
 	b.publishAll()
 }
 
@@ -63,7 +63,7 @@ func TestFailuresAreCountedAndChosenByCause(t *testing.T) {
 	t.Parallel()
 	for _, consumer := range []string{"", "stock"} {
 		b := newBooks(t)
-		b.parkMany(consumer, 1, 2400, threeCauses)
+		b.parkMany(consumer, 2400, threeCauses)
 		groups, summaries := b.groups(admin.Selector{}, admin.GroupOptions{Everywhere: true})
 		require.Equal(t, []string{"1200+0 order <*> is <*> sold", "800+0 no price for <*>", "400+0 timeout after <*>"}, summaries)
 		start := time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC)
@@ -100,7 +100,7 @@ func TestFailuresAreCountedAndChosenByCause(t *testing.T) {
 func TestErrorsThatAllDifferMakeABoundedNumberOfGroups(t *testing.T) {
 	t.Parallel()
 	b := newBooks(t)
-	b.parkMany("stock", 1, 1500, `translate(i::text, '0123456789', 'ghijklmnop')`)
+	b.parkMany("stock", 1500, `translate(i::text, '0123456789', 'ghijklmnop')`)
 	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.GroupOptions{})
 	require.Len(t, groups, 1001)
 	require.Equal(t, []any{"", int64(500)}, []any{groups[0].ID, groups[0].Count})
@@ -109,7 +109,7 @@ func TestErrorsThatAllDifferMakeABoundedNumberOfGroups(t *testing.T) {
 func TestADiscardLeavesAMessageThatHasLeftItsGroupMeanwhile(t *testing.T) {
 	t.Parallel()
 	b := newBooks(t)
-	b.parkMany("stock", 1, 2, `'no price'`)
+	b.parkMany("stock", 2, `'no price'`)
 	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.GroupOptions{})
 	failing, err := b.pool.Begin(t.Context())
 	require.NoError(t, err)
@@ -189,7 +189,7 @@ func TestContainedAHealthyConsumerCanBeOperatedWhileTheOutboxsDatabaseIsAway(t *
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			b := newBooks(t)
-			b.parkMany("stock", 1, 2, `'no price'`)
+			b.parkMany("stock", 2, `'no price'`)
 			a := b.admin(testenv.Connect(t, "postgres://"+addr+"/shop"), admin.Config{Consumers: []admin.Database{{Pool: b.pool}}})
 
 			s, err := a.Status(t.Context())

@@ -253,7 +253,7 @@ func (j *judgement) consumer(c ConsumerStatus) {
 	for _, p := range c.Pauses {
 		summary, resume := "is paused", []string{"resume", "--consumer", c.Name}
 		if p.Type != "" {
-			summary, resume = "has "+held+" held, and type "+p.Type+" paused", append(resume, "--type", p.Type)
+			summary, resume = "has type "+p.Type+" paused", append(resume, "--type", p.Type)
 		}
 		if p.By != "" {
 			summary += " by " + p.By
