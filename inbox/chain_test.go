@@ -76,9 +76,11 @@ next:
 
 // untilChained plays rounds until, in one, the second record's claim has gone
 // with a commit. A worker that was slow gives its connection back instead.
-func untilChained(t *testing.T, tap *wiretap, round func(first, second string)) {
+func untilChained(t *testing.T, c *consumer, tap *wiretap, round func(first, second string)) {
 	t.Helper()
 	for n := range 100 {
+		// A connection's first chance goes to preparing the statements.
+		c.send(record(fmt.Sprint("warm", n), 0), record(fmt.Sprint("warmer", n), 0)).await()
 		first, second := fmt.Sprintf("first%d", n), fmt.Sprintf("second%d", n)
 		if round(first, second); tap.count(tap.commit, second+"-0") > 0 {
 			return
@@ -92,7 +94,7 @@ func TestAcknowledgedLastButNotAfterTheNextClaim(t *testing.T) {
 	w := newWorld(t, single)
 	tap := w.tapped(5)
 	c := w.start(inbox.Config{Concurrency: 1}, nil)
-	untilChained(t, tap, func(first, second string) {
+	untilChained(t, c, tap, func(first, second string) {
 		rival, err := w.db.Begin(t.Context())
 		require.NoError(t, err)
 		defer rival.Rollback(t.Context())
@@ -124,7 +126,7 @@ func TestCompleteWhenACommitFailsWithAClaimBehindIt(t *testing.T) {
 		}
 		return nil
 	})
-	untilChained(t, tap, func(first, second string) {
+	untilChained(t, c, tap, func(first, second string) {
 		c.send(record(first, 0), record(second, 0)).await()
 		require.Empty(t, w.applied(first))
 		require.Equal(t, 1, w.count(parkedRows+" AND reason LIKE 'commit:%23505%' AND key = '"+first+"'"))
@@ -144,7 +146,7 @@ func TestSettingsLeftByAFunctionDoNotReachTheChainedHandler(t *testing.T) {
 			}
 			return tx.exec(`SELECT 1 / (current_setting('search_path') <> 'elsewhere' AND current_setting('role') = 'none')::int`)
 		})
-		untilChained(t, tap, func(first, second string) {
+		untilChained(t, c, tap, func(first, second string) {
 			c.send(record(first, 0), record(second, 0)).await()
 			require.Equal(t, ids(first, 1), w.applied(first))
 			require.Equal(t, ids(second, 1), w.applied(second), setting)
@@ -186,17 +188,14 @@ func TestShutdownStartsNoChainedHandler(t *testing.T) {
 
 func TestAHandlersRoleDoesNotFailTheClaimBehindItsCommit(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t, single)
-	role := string(w.schema) + "_tenant"
-	w.exec(`CREATE ROLE ` + role)
-	t.Cleanup(func() { w.exec(`DROP ROLE ` + role) })
-	w.exec(`GRANT ` + role + ` TO CURRENT_USER`)
-	w.exec(`CREATE FUNCTION {schema}.become() RETURNS text LANGUAGE sql AS $$ SELECT set_config('role', '` + role + `', true) $$`)
+	w := newWorldAt(t, single, testenv.OwnPostgres(t).AdminURL("postgres"))
+	w.exec(`CREATE ROLE tenant`)
+	w.exec(`CREATE FUNCTION {schema}.become() RETURNS text LANGUAGE sql AS $$ SELECT set_config('role', 'tenant', true) $$`)
 	tap := w.tapped(5)
 	c := w.start(inbox.Config{Concurrency: 1, MaxAttempts: 1}, func(_ context.Context, tx handlerTx, _ inbox.Message) error {
 		return tx.exec(`SELECT {schema}.become()`)
 	})
-	untilChained(t, tap, func(first, second string) {
+	untilChained(t, c, tap, func(first, second string) {
 		c.send(record(first, 0), record(second, 0)).await()
 		require.Empty(t, column[string](w, `SELECT reason FROM `+aside))
 	})
@@ -229,7 +228,7 @@ func TestARevokedMessageIsNotHandledBehindACommit(t *testing.T) {
 	c := w.start(inbox.Config{Concurrency: 1}, func(_ context.Context, tx handlerTx, m inbox.Message) error {
 		return tx.exec(`INSERT INTO {schema}.seats VALUES ($1)`, m.Key)
 	})
-	untilChained(t, tap, func(first, second string) {
+	untilChained(t, c, tap, func(first, second string) {
 		rival, err := w.db.Begin(t.Context())
 		require.NoError(t, err)
 		defer rival.Rollback(t.Context())
