@@ -6,6 +6,10 @@ import (
 	"time"
 )
 
+// callsPerBroker bounds the calls that the publisher gets for one broker. A call takes
+// several times its events' memory there, which adds up with a thousand topics.
+const callsPerBroker = 32
+
 // route names the lanes that share their calls: those of one broker. Lanes that
 // are unavailable have a route of their own, where they take turns, since one of
 // them would make the broker's whole answer late.
@@ -96,11 +100,42 @@ func (s *sender) startCall(ctx context.Context, r route, lanes []*lane) error {
 	}
 	s.refreshPartitions(ctx)
 	s.calls[r] = c
+	slots := s.slotsOf(r.broker)
 	go func() {
+		release := awaitSlot(ctx, slots)
 		s.send(ctx, c)
+		release()
 		s.answers <- c
 	}()
 	return nil
+}
+
+// slotsOf returns a channel that has a value for each call that a broker is
+// serving, over all topics. It is nil if the broker is unknown.
+func (t *term) slotsOf(broker string) chan struct{} {
+	if broker == "" {
+		return nil
+	}
+	t.sendersMu.Lock()
+	defer t.sendersMu.Unlock()
+	if t.slots[broker] == nil {
+		t.slots[broker] = make(chan struct{}, callsPerBroker)
+	}
+	return t.slots[broker]
+}
+
+// awaitSlot waits for one of slots, but no longer than an attempt may take. Behind
+// a silent broker, a call must get its own failure rather than wait for all others'.
+func awaitSlot(ctx context.Context, slots chan struct{}) (release func()) {
+	if slots != nil {
+		select {
+		case slots <- struct{}{}:
+			return func() { <-slots }
+		case <-time.After(publishTimeout):
+		case <-ctx.Done():
+		}
+	}
+	return func() {}
 }
 
 // takeBatch takes one batch from the lanes' queues: first an equal share from

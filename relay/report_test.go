@@ -52,3 +52,18 @@ func TestLoudStatusShowsARelayThatDoesNotRenewItsLease(t *testing.T) {
 	r.exec("UPDATE {s}.outbox_cursor SET term = term + 1") // As a relay of the first release would.
 	require.Zero(t, r.awaitStatus("no trouble", troubles(0)).RelayOverdueSeconds)
 }
+
+func TestRelayWithTheFirstReleasesGrantsStillNoticesARetry(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.exec("REVOKE ALL ON {s}.outbox_report FROM CURRENT_USER; REVOKE SELECT, DELETE ON {s}.outbox_unparked FROM CURRENT_USER")
+	r.out.failWith(rejecting("a1"))
+	rl := r.start()
+	r.commit("a1", "a2")
+	r.awaitCount(2, anyAside)
+	testenv.Eventually(t, "both grants to be named", func() bool { return rl.logs.Count("grant this role") == 2 })
+	r.out.failWith(nil)
+	r.exec(retryAll)
+	r.await("a1", "a2")
+	require.Equal(t, 1, r.count("{s}.outbox_cursor WHERE term = 1"))
+}

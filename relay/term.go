@@ -30,7 +30,8 @@ type term struct {
 	checkpointer checkpointer
 
 	sendersMu sync.Mutex
-	senders   map[string]*sender // by topic
+	senders   map[string]*sender       // by topic
+	slots     map[string]chan struct{} // by broker
 	// statements has a value for each sender that is using the database.
 	statements chan struct{}
 	// loadedBytes is the size of the events in flight that came from outbox_aside.
@@ -52,7 +53,7 @@ func (r *Relay) acquire(ctx context.Context) (*term, error) {
 		return nil, err
 	}
 	t := &term{Relay: r, lease: a.Lease, window: newWindow(a.Cursor), senders: map[string]*sender{}}
-	t.statements = make(chan struct{}, senderStatements)
+	t.statements, t.slots = make(chan struct{}, senderStatements), map[string]chan struct{}{}
 	t.reader, t.checkpointer = reader{term: t, cursor: a.Cursor}, checkpointer{term: t}
 	return t, nil
 }
