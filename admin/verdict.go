@@ -186,8 +186,10 @@ func (j *judgement) outbox() {
 	lasting := slices.DeleteFunc(slices.Clone(j.RelayTrouble), func(t RelayTrouble) bool { return !exceeds(t.Seconds, cannotPublishAfter) })
 	if len(lasting) > 0 {
 		t := lasting[0]
-		summary := "the relay cannot publish to " + t.target()
-		if others := len(lasting) - 1 + j.RelayTroubleOmitted; others > 0 {
+		// A broker comes first, and the partitions that it holds up should be named too.
+		named := convert(lasting[:min(len(lasting), 5)], RelayTrouble.target)
+		summary := "the relay cannot publish to " + strings.Join(named, ", ")
+		if others := len(lasting) - len(named) + j.RelayTroubleOmitted; others > 0 {
 			summary += fmt.Sprintf(" and %d more", others)
 		}
 		j.add(Problem{Kind: kindCannotPublish, Summary: summary + ": " + t.Error, Since: j.ago(t.Seconds),

@@ -128,6 +128,9 @@ func TestContainedPartitionsThatFailHoldNoOthers(t *testing.T) {
 					return t.Topic == "t" && t.Partition != nil && *t.Partition == 2 && t.Broker == c.proxies[2].Addr() && strings.Contains(t.Error, tc.cause)
 				})
 			})
+			r.awaitStatus("the partition in its verdict", func(s admin.Status) bool {
+				return slices.ContainsFunc(s.Verdict.Problems, func(p admin.Problem) bool { return strings.Contains(p.Summary, "partition 2 of topic t") })
+			})
 			for range 5 {
 				commit(20)
 				require.ErrorIs(t, rl.Ready(), relay.ErrPartitionUnavailable)
@@ -152,20 +155,24 @@ func TestOrderedWhileLeadersMoveAndPartitionsFailInTurn(t *testing.T) {
 	t.Parallel()
 	r, c := newRig(t), newCluster(t)
 	r.startOn(c, "only")
-	names := series("k", 50, 6000)
-	for round, events := range slices.Collect(slices.Chunk(names, 2000)) {
-		fault := c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Partitions: []int32{int32(round)}, Err: kerr.NotEnoughReplicas, Count: -1})
-		for i, some := range slices.Collect(slices.Chunk(events, 100)) {
-			if i%5 == 0 {
-				c.ShufflePartitionLeaders()
-				c.proxies[i%3].DropReplyTo([]byte("ce_partitionkey"))
-			}
-			if i == 10 {
-				r.awaitStored() // What fails is set aside by now, and the rest meets it there.
-				fault.Remove()
-			}
-			r.commit(some...)
+	var names []string
+	commit := func(n int) {
+		for range n {
+			names = append(names, fmt.Sprintf("k%d-%d", len(names)%50, len(names)))
 		}
+		r.commit(names[len(names)-n:]...)
+	}
+	for round, partitions := range [][]int32{{0, 1, 2, 3}, {2, 3, 4, 5}} {
+		fault := c.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Produce}, Partitions: partitions, Err: kerr.NotEnoughReplicas, Count: -1})
+		c.proxies[round].DropReplyTo([]byte("ce_partitionkey"))
+		commit(15_000) // What fails fills several pages, so new events arrive in the middle of a pass.
+		r.awaitStored()
+		c.ShufflePartitionLeaders()
+		fault.Remove()
+		testenv.Eventually(t, "the partitions to catch up", func() bool {
+			commit(50)
+			return r.count(anyAside) < 1000
+		})
 	}
 	r.awaitStored()
 	r.awaitCount(0, anyAside)
