@@ -170,7 +170,7 @@ func (s *sender) settleCall(ctx context.Context, c *call) error {
 		sent = append(sent, aside...)
 	}
 	if ctx.Err() != nil {
-		return nil // The term is over, which is what any failure will say.
+		return ctx.Err() // The term is over, which is what any failure will say.
 	}
 	for _, p := range c.parts {
 		l := p.lane
