@@ -142,10 +142,15 @@ func awaitSlot(ctx context.Context, slots chan struct{}) (release func()) {
 // each, then whatever there is still room for.
 func takeBatch(lanes []*lane) []*part {
 	parts, taken := make([]*part, len(lanes)), make([]int, len(lanes))
-	events, bytes := 0, 0
+	events, bytes, limit := 0, 0, batchLimit
+	// All of the batch may go behind rows in outbox_aside. A pass catches up with
+	// that only if each call adds fewer rows than its page removes.
+	if slices.ContainsFunc(lanes, func(l *lane) bool { return !l.pass.due.IsZero() && !l.failing }) {
+		limit.Events, limit.Bytes = limit.Events/2, limit.Bytes/2
+	}
 	for _, shares := range []int{len(lanes), 1} {
 		for i, l := range lanes {
-			mostEvents, mostBytes := min(events+batchLimit.Events/shares, batchLimit.Events), min(bytes+batchLimit.Bytes/shares, batchLimit.Bytes)
+			mostEvents, mostBytes := min(events+limit.Events/shares, limit.Events), min(bytes+limit.Bytes/shares, limit.Bytes)
 			for ; !l.down && taken[i] < len(l.queue) && events < mostEvents && bytes < mostBytes; taken[i]++ {
 				events, bytes = events+1, bytes+l.queue[taken[i]].Size()
 			}
