@@ -134,6 +134,7 @@ func leaveThePageOpen(t *testing.T, b *browser) {
 			usual.ServeHTTP(w, r)
 		case <-r.Context().Done():
 			timedOut.Store(true)
+		case <-t.Context().Done():
 		}
 	}))
 	b.see("#stale", "does not answer")
