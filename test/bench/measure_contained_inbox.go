@@ -238,7 +238,7 @@ func (w *ward) goodLatency(ctx context.Context, s *scope) ([]reading, error) {
 	send := func(_ context.Context, id int) error {
 		sent[id] = time.Now()
 		p.send(ctx, s.newEvent(w.topic, keyOf(id), newULID(), id))
-		return nil
+		return ctx.Err()
 	}
 	applied := func(count int) error {
 		return await(ctx, "the consumer to commit", count, w.db.counter(ctx, "received"))
