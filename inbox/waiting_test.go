@@ -14,6 +14,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // meter has the costs of the consumers' statements recorded.
@@ -241,4 +242,24 @@ func TestContainedHeldMessagesFollowADeletedRowWhoeverDeletesIt(t *testing.T) {
 	require.NoError(t, c.stop())
 	w.discard("k-0")
 	require.Equal(t, []string{"k-1"}, column[string](w, `SELECT biz_id FROM `+aside+` WHERE waits_for IS NULL`))
+}
+
+func TestCompleteAHeldMessageRunsBehindIgnoredOnes(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, shared)
+	records := series("k", 8)
+	for _, i := range []int{0, 1, 3, 4, 6} {
+		records[i] = with(records[i], wire.Type, "viewed")
+	}
+	before := w.start(inbox.Config{MaxAttempts: 1}, nil)
+	before.send(records...).await()
+	require.NoError(t, before.stop())
+
+	c := w.build(inbox.Config{})
+	handle(c.Inbox, w.mode, w.schema, changed, nil)
+	c.Ignore("viewed")
+	c.run(c.feed).warm()
+	require.Equal(t, 1, w.retry(false))
+	w.awaitCount(aside, 0)
+	require.Equal(t, []string{"k-2", "k-5", "k-7"}, w.applied("k"))
 }

@@ -38,6 +38,9 @@ type Poll struct {
 type PollCursor struct {
 	dueAt  time.Time
 	dueSeq int64
+	// dueUntil is when the first page was read, and ends the last. Otherwise rows that
+	// keep failing would fill page after page, and polls would never start over.
+	dueUntil time.Time
 
 	sweptTo Key
 	sweptAt time.Time
@@ -90,13 +93,13 @@ const (
 				ORDER BY a.seq DESC LIMIT 1) IS NOT NULL AS behind
 			FROM (SELECT ctid AS place, topic, key, retry_at, seq FROM {schema}.inbox_aside
 				WHERE consumer = $1 AND parked_at IS NULL AND waits_for IS NULL
-					AND (retry_at, seq) > (coalesce(nullif($2::timestamptz, 'infinity'), '-infinity'), $3::bigint) AND retry_at <= now()
+					AND (retry_at, seq) > (coalesce(nullif($2::timestamptz, 'infinity'), '-infinity'), $3::bigint) AND retry_at <= least(now(), $5::timestamptz)
 				ORDER BY retry_at, seq LIMIT $4) AS p
 		), marked AS (
 			UPDATE {schema}.inbox_aside SET waits_for = 'key' WHERE ctid = ANY (ARRAY(
 				SELECT ctid FROM {schema}.inbox_aside WHERE ctid = ANY (ARRAY(SELECT place FROM page WHERE behind)) FOR UPDATE SKIP LOCKED))
 		)
-		SELECT topic, key, greatest(retry_at, 'epoch'), seq, behind FROM page`
+		SELECT topic, key, greatest(retry_at, 'epoch'), seq, behind, least(now(), $5) FROM page`
 
 	interceptsSQL = `SELECT source, type, biz_id, occurrence, reason FROM {schema}.inbox_intercept WHERE consumer = $1`
 
@@ -166,21 +169,21 @@ func (c *Consumer) queueDue(trip *pgx.Batch, cursor *PollCursor, p *Poll) {
 	}
 
 	var (
-		key    Key
-		dueAt  time.Time
-		seq    int64
-		behind bool
-		read   int
+		key          Key
+		dueAt, until time.Time
+		seq          int64
+		behind       bool
+		read         int
 	)
-	due := trip.Queue(c.schema.SQL(dueSQL), c.name, timeOrInfinity(cursor.dueAt), cursor.dueSeq, PageSize)
+	due := trip.Queue(c.schema.SQL(dueSQL), c.name, timeOrInfinity(cursor.dueAt), cursor.dueSeq, PageSize, timeOrInfinity(cursor.dueUntil))
 	// Only a full page is followed by another. After any other, polls start over.
-	cursor.dueAt, cursor.dueSeq = time.Time{}, 0
-	forEachRow(due, []any{&key.Topic, &key.Key, &dueAt, &seq, &behind}, func() {
+	cursor.dueAt, cursor.dueSeq, cursor.dueUntil = time.Time{}, 0, time.Time{}
+	forEachRow(due, []any{&key.Topic, &key.Key, &dueAt, &seq, &behind, &until}, func() {
 		if !behind {
 			p.Due = append(p.Due, key)
 		}
 		if read++; read == PageSize {
-			cursor.dueAt, cursor.dueSeq, p.More = dueAt, seq, true
+			cursor.dueAt, cursor.dueSeq, cursor.dueUntil, p.More = dueAt, seq, until, true
 		}
 	})
 }

@@ -11,6 +11,8 @@ const (
 	mostLoadedKeys = 64
 	// rowsAtOnce is how many of a key's rows are read together, even if they run one by one.
 	rowsAtOnce = 16
+	// lookAgainAfter outlasts a poll's lock on a row.
+	lookAgainAfter = 200 * time.Millisecond
 )
 
 // redrives counts the work on rows of inbox_aside, so that it leaves room for new messages.
@@ -50,6 +52,8 @@ type redrive struct {
 	bookmark any
 	read     int
 	wanted   int
+	// applied says that the key's last batch took its rows out of inbox_aside.
+	applied bool
 }
 
 // AddDue gives a turn to a key's rows in inbox_aside. It returns false if they have one.
@@ -120,6 +124,7 @@ func (s *Scheduler[T]) returnRows(b *Batch[T], now time.Time) []Wait[T] {
 	q := first.queue
 	switch first.State {
 	case state.Applied, state.Duplicate, state.Mismatch, state.Ignored:
+		q.redrive.applied = true
 		// The batch's rows are gone. After the last that was read, the key lines up for more.
 		if q.head == nil {
 			q.redrive.wanted = min(2*q.redrive.read, max(rowsAtOnce, b.class.room(now)))
@@ -129,6 +134,12 @@ func (s *Scheduler[T]) returnRows(b *Batch[T], now time.Time) []Wait[T] {
 		if first.State.Final() {
 			// Its row stays, or someone else has it. So none behind it may run, until a poll finds the key due again.
 			q.head = nil
+			if first.State == state.Idle && q.redrive.loaded && q.redrive.applied {
+				// That someone may be a poll, which saw the row that we have just deleted, and
+				// is marking this one as waiting for it. No poll would find the key soon after that.
+				*q.redrive = redrive{loaded: true, wanted: 1}
+				q.pushBack(&Job[T]{Progress: state.Progress{State: state.Due, Wait: lookAgainAfter}, queue: q})
+			}
 			break
 		}
 		for i := len(b.Jobs) - 1; i >= 0; i-- {
