@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/safe"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Message is a message as it arrived, byte for byte.
@@ -157,7 +158,7 @@ func timeOrInfinity(t time.Time) pgtype.Timestamptz {
 // CountFailingKeys counts the keys whose oldest row has failed and is not at a gate, up to most.
 func (c *Consumer) CountFailingKeys(ctx context.Context, most int) (keys int, err error) {
 	trip := indexedTrip()
-	scan(trip.Queue(c.schema.SQL(countFailingSQL), c.name, most), &keys)
+	session.Scan(trip.Queue(c.schema.SQL(countFailingSQL), c.name, most), &keys)
 	err = c.send(ctx, trip)
 	return keys, err
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 const (
@@ -65,7 +67,7 @@ func (c *Consumer) StartCleanup(ctx context.Context, retention time.Duration, ar
 // RemoveClaims removes the next batch, and returns its size: 0 at the end.
 func (p *Cleanup) RemoveClaims(ctx context.Context) (removed int64, err error) {
 	c, trip := p.consumer, ownTrip()
-	scan(trip.Queue(c.schema.SQL(removeExpiredSQL), c.name, p.retention, p.archive, p.reached), &removed, &p.reached)
+	session.Scan(trip.Queue(c.schema.SQL(removeExpiredSQL), c.name, p.retention, p.archive, p.reached), &removed, &p.reached)
 	if err := c.send(ctx, trip); err != nil {
 		return 0, err
 	}
@@ -95,7 +97,7 @@ func (c *Consumer) RemoveDiscards(ctx context.Context, retention time.Duration) 
 
 func (c *Consumer) expire(ctx context.Context, statement string, retention time.Duration) (rows int64, err error) {
 	trip := ownTrip()
-	scan(trip.Queue(c.schema.SQL(statement), c.name, retention.Microseconds()), &rows)
+	session.Scan(trip.Queue(c.schema.SQL(statement), c.name, retention.Microseconds()), &rows)
 	err = c.send(ctx, trip)
 	return rows, err
 }

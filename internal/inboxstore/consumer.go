@@ -61,22 +61,6 @@ func (c *Consumer) send(ctx context.Context, trip *pgx.Batch) error {
 	return c.schema.Explain(err)
 }
 
-// scan has a statement's one row read into values.
-func scan(statement *pgx.QueuedQuery, values ...any) {
-	statement.QueryRow(func(row pgx.Row) error { return row.Scan(values...) })
-}
-
-// forEachRow has each row of a statement read into values, and then calls each.
-func forEachRow(statement *pgx.QueuedQuery, values []any, each func()) {
-	statement.Query(func(rows pgx.Rows) error {
-		_, err := pgx.ForEachRow(rows, values, func() error {
-			each()
-			return nil
-		})
-		return err
-	})
-}
-
 // Description is what a consumer tells operators of itself.
 type Description struct {
 	Topics, Handled, Ignored []string

@@ -140,7 +140,7 @@ func (c *Consumer) Poll(ctx context.Context, cursor *PollCursor, wantDue bool, r
 		}
 		return session.ErrReadOnly
 	})
-	forEachRow(trip.Queue(c.schema.SQL(interceptsSQL), c.name), []any{&id.Source, &id.Type, &id.BizID, &id.Occurrence, &reason},
+	session.ScanEach(trip.Queue(c.schema.SQL(interceptsSQL), c.name), []any{&id.Source, &id.Type, &id.BizID, &id.Occurrence, &reason},
 		func() { p.Intercepts[id] = reason })
 	next := *cursor
 	if wantDue {
@@ -165,7 +165,7 @@ func (c *Consumer) queueDue(trip *pgx.Batch, cursor *PollCursor, p *Poll) {
 	})
 	if time.Since(cursor.sweptAt) >= time.Second {
 		cursor.sweptAt = time.Now()
-		scan(trip.Queue(c.schema.SQL(sweepSQL), c.name, cursor.sweptTo.Topic, cursor.sweptTo.Key, sweptKeys), &cursor.sweptTo.Topic, &cursor.sweptTo.Key)
+		session.Scan(trip.Queue(c.schema.SQL(sweepSQL), c.name, cursor.sweptTo.Topic, cursor.sweptTo.Key, sweptKeys), &cursor.sweptTo.Topic, &cursor.sweptTo.Key)
 	}
 
 	var (
@@ -178,7 +178,7 @@ func (c *Consumer) queueDue(trip *pgx.Batch, cursor *PollCursor, p *Poll) {
 	due := trip.Queue(c.schema.SQL(dueSQL), c.name, timeOrInfinity(cursor.dueAt), cursor.dueSeq, PageSize, timeOrInfinity(cursor.dueUntil))
 	// Only a full page is followed by another. After any other, polls start over.
 	cursor.dueAt, cursor.dueSeq, cursor.dueUntil = time.Time{}, 0, time.Time{}
-	forEachRow(due, []any{&key.Topic, &key.Key, &dueAt, &seq, &behind, &until}, func() {
+	session.ScanEach(due, []any{&key.Topic, &key.Key, &dueAt, &seq, &behind, &until}, func() {
 		if !behind {
 			p.Due = append(p.Due, key)
 		}

@@ -6,6 +6,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Row names a row of inbox_aside as it was when Oldest read it.
@@ -64,8 +66,8 @@ func (c *Consumer) Oldest(ctx context.Context, key Key, after *Row, most int) (r
 		exact, headers [][]byte
 	)
 	trip := indexedTrip()
-	scan(trip.Queue(c.epoch), &row.epoch)
-	forEachRow(trip.Queue(c.schema.SQL(oldestSQL), c.name, key.Topic, key.Key, after.epoch, after.nextSeq, most),
+	session.Scan(trip.Queue(c.epoch), &row.epoch)
+	session.ScanEach(trip.Queue(c.schema.SQL(oldestSQL), c.name, key.Topic, key.Key, after.epoch, after.nextSeq, most),
 		[]any{&row.seq, &row.nextSeq, &row.Attempts, &row.Forced, &eventTime, &m.Origin, &exact, &headers, &m.Payload}, func() {
 			for i, part := range m.exactParts() {
 				if i < len(exact) {
@@ -95,7 +97,7 @@ func (c *Consumer) Take(trip *pgx.Batch, rows []*Row, taken *bool) {
 	for i, row := range rows {
 		seqs[i], attempts[i] = row.seq, int32(row.Attempts)
 	}
-	scan(trip.Queue(c.schema.SQL(takeSQL), c.name, rows[0].key.Topic, rows[0].key.Key, seqs, attempts, rows[0].epoch), taken)
+	session.Scan(trip.Queue(c.schema.SQL(takeSQL), c.name, rows[0].key.Topic, rows[0].key.Key, seqs, attempts, rows[0].epoch), taken)
 }
 
 // Update gives a key's oldest row a new status or, if that has a Gate, only the
