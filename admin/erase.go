@@ -15,6 +15,7 @@ import (
 // EraseOptions is the decision to erase a key or a biz ID.
 type EraseOptions struct {
 	// Give one of Key and BizID. It is looked for in every topic and consumer.
+	// A digest, as a listing shows it for a long name, stands for that name.
 	Key, BizID string
 	// By and Reason are required, and kept for good in each database's table erasure.
 	By, Reason string
@@ -144,11 +145,6 @@ func (a *Admin) erase(ctx context.Context, e operatordb.Erasure, report *EraseRe
 	for _, box := range a.outboxesFor(e) {
 		erased, err := box.Erase(ctx, e)
 		report.add(erased)
-		if err == nil && e != stored { // The history has the outbox's long keys in full.
-			var texts int64
-			texts, err = box.DB.BlankHistory(ctx, e)
-			report.Texts += texts
-		}
 		if errors.Is(err, outboxstore.ErrUndelivered) {
 			return fmt.Errorf("%w: erase again", err)
 		} else if err != nil {
@@ -182,7 +178,7 @@ func (s store) eraseFromInboxes(ctx context.Context, e operatordb.Erasure, repor
 		}
 		for _, k := range keys {
 			box := s.aside(k.Consumer, operatordb.Selector{Topic: k.Topic, Key: k.Key, BizID: e.BizID})
-			n, err := box.change(ctx, true, func(b operatordb.Batch) (int64, error) { return box.table.Discard(ctx, box.chosen, b, e.By, e.Reason) })
+			n, err := box.change(ctx, true, func(b operatordb.Batch) (int64, error) { return s.inboxes().DiscardErased(ctx, box.chosen, b, e) })
 			if report.Aside += n; err != nil {
 				return err
 			}

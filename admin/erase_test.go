@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -202,4 +204,23 @@ func TestEraseRefusesAnUnclearRequest(t *testing.T) {
 	}
 	_, err := b.Erase(t.Context(), admin.EraseOptions{Key: "\x00\xff'", By: "ann", Reason: "r"})
 	require.NoError(t, err)
+}
+
+func TestEraseFindsALongNameByItselfAndByItsDigest(t *testing.T) {
+	t.Parallel()
+	long := strings.Repeat("k", 300)
+	for _, o := range []admin.EraseOptions{{Key: long}, {Key: identity.Stored(long)}, {BizID: identity.Stored(long)}} {
+		b := newBooks(t)
+		b.exec(`INSERT INTO {schema}.outbox (id, source, topic, type, key, biz_id, payload) VALUES ('id', 'shop', 'orders', 'placed', $1, $1, 'secret')`, long)
+		b.enqueue("b1")
+		b.publishAll()
+		b.exec(`INSERT INTO {schema}.outbox_aside (position, topic, key, reason, parked_at) SELECT position, topic, key, 'secret', now() FROM {schema}.outbox WHERE id = 'id';
+			DELETE FROM {schema}.outbox_aside;
+			INSERT INTO {schema}.outbox_archive SELECT * FROM {schema}.outbox`)
+		o.By, o.Reason = "ann", "asked"
+		report, err := b.Erase(t.Context(), o)
+		require.NoError(t, err)
+		require.Equal(t, []int64{1, 1, 1}, []int64{report.Events, report.Archived, report.Texts})
+		require.Empty(t, b.tablesWithSecret())
+	}
 }

@@ -49,7 +49,7 @@ func (s store) outboxName() string {
 //
 // inUse is false for an outbox that has never had an event, and has no relay.
 func (o Outbox) Status(ctx context.Context, exact bool) (s Status, inUse bool) {
-	a, most := o.Admin, int64(operatordb.CountAll)
+	a, most := o.Admin, operatordb.CountAll
 	if !exact {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, countTimeout)

@@ -64,6 +64,9 @@ type DiscardOptions struct {
 // a duplicate. In the outbox, an event that is not parked may be on its way to the
 // broker already.
 //
+// Discarding a copy that Reprocess has queued leaves the event as it was before. Like
+// Retry and Park, it leaves alone the copies of a reprocess that is unfinished.
+//
 // It works in batches. After an error the count says how far it got.
 func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (int64, error) {
 	by, reason := note(d.By), note(d.Reason)

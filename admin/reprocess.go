@@ -69,6 +69,7 @@ type ReprocessReport struct {
 	// Duplicates were skipped, because another event had claimed their identity.
 	Duplicates int64 `json:"duplicates"`
 	// OutOfOrder ones are past retention. Only a replay's copy is left, and not at their place in the log.
+	// One that lies behind a chosen event of its key counts even if it is not chosen itself.
 	OutOfOrder int64 `json:"out_of_order"`
 
 	// Queued counts the events that the consumer will now apply.

@@ -17,6 +17,8 @@ const (
 	maxReprocessedKeys = 1_000_000
 	// eventsPerLookup keeps each statement on the inbox short.
 	eventsPerLookup = 2000
+	// Events that are enqueued together may take their times and positions in different orders.
+	timeSlack = time.Second
 )
 
 // reprocessor is one run of Reprocess.
@@ -28,8 +30,8 @@ type reprocessor struct {
 
 	// The chosen events lie above this position.
 	before int64
-	// An event that is older than keptSince is a copy, whose original has expired.
-	keptSince time.Time
+	// misplaced has the positions of the copies whose originals have expired.
+	misplaced map[int64]bool
 	heads     map[inboxstore.Key]head
 }
 
@@ -76,7 +78,7 @@ func (r *reprocessor) judge(e outboxstore.Published, f inboxstore.Fate, seen map
 	switch {
 	case f.Aside:
 		return isAside
-	case e.Time.Before(r.keptSince):
+	case r.misplaced[e.Position]:
 		return outOfOrder
 	case f.Discarded && r.Discarded && r.chosen(e):
 		return wasApplied
@@ -124,24 +126,69 @@ func (r *reprocessor) walk(ctx context.Context, visit func([]outboxstore.Publish
 			}
 		}
 		if max(len(r.heads), len(seen)) > maxReprocessedKeys {
-			return invalid("over %d keys or operations are chosen: reprocess a topic, a type or a shorter time at once", maxReprocessedKeys)
+			return tooManyChosen()
 		}
 		return nil
 	})
 }
 
+func tooManyChosen() error {
+	return invalid("over %d keys or operations are chosen: reprocess a topic, a type or a shorter time at once", maxReprocessedKeys)
+}
+
+func (r *reprocessor) selector() operatordb.Selector {
+	return operatordb.Selector{Topic: r.Topic, Type: r.Type, Key: r.Key, BizID: r.BizID}
+}
+
+// findMisplaced finds, for the chosen keys, the replay copies whose originals have expired.
+// Nothing marks such a copy, but it has its original's time. So it is older than the first
+// row that retention has kept or, since that may be a copy too, than an earlier row of its key.
+// That row may lie before all the chosen ones, so the whole log is read.
+func (r *reprocessor) findMisplaced(ctx context.Context) error {
+	firstKept, keptSince, err := r.outbox.FirstKept(ctx)
+	if err != nil || firstKept == 1 {
+		return err
+	}
+	r.misplaced = map[int64]bool{}
+	newest := map[inboxstore.Key]time.Time{}
+	each := func(visit func(outboxstore.Published)) func(outboxstore.Window) error {
+		return func(w outboxstore.Window) error {
+			events, err := w.Originals(ctx, r.inbox.Topics)
+			for _, e := range events {
+				visit(e)
+			}
+			if max(len(newest), len(r.misplaced)) > maxReprocessedKeys {
+				return tooManyChosen()
+			}
+			return err
+		}
+	}
+	err = r.outbox.Walk(ctx, r.selector(), r.Since, r.Until, each(func(e outboxstore.Published) { newest[keyOf(e)] = time.Time{} }))
+	if err != nil {
+		return err
+	}
+	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: r.Key}, 0, each(func(e outboxstore.Published) {
+		latest, chosen := newest[keyOf(e)]
+		switch at := e.Time.Add(timeSlack); {
+		case !chosen:
+		case at.Before(latest) || e.Position > firstKept && at.Before(keptSince):
+			r.misplaced[e.Position] = true
+		case e.Time.After(latest):
+			newest[keyOf(e)] = e.Time
+		}
+	}))
+}
+
 // count finds the heads and fills in the report. It changes nothing.
 func (r *reprocessor) count(ctx context.Context) (err error) {
 	var last int64
-	r.before, last, err = r.outbox.Bounds(ctx, operatordb.Selector{Topic: r.Topic, Type: r.Type, Key: r.Key, BizID: r.BizID}, r.Since, r.Until)
+	r.before, last, err = r.outbox.Bounds(ctx, r.selector(), r.Since, r.Until)
 	if err != nil || last == 0 {
 		return err
 	}
-	if r.keptSince, err = r.outbox.KeptSince(ctx); err != nil {
+	if err := r.findMisplaced(ctx); err != nil {
 		return err
 	}
-	// Events that are enqueued together may take their times and positions in different orders.
-	r.keptSince = r.keptSince.Add(-time.Second)
 
 	leftOut := map[fate]*int64{
 		notReceived: &r.report.NotReceived, wasDiscarded: &r.report.Discarded, wasDuplicate: &r.report.Duplicates, outOfOrder: &r.report.OutOfOrder,
@@ -153,6 +200,8 @@ func (r *reprocessor) count(ctx context.Context) (err error) {
 			case !r.chosen(e):
 				if hasHead && fates[i] == wasApplied {
 					r.countLater(keyOf(e), h)
+				} else if hasHead && fates[i] == outOfOrder {
+					r.report.OutOfOrder++
 				}
 			case leftOut[fates[i]] != nil:
 				*leftOut[fates[i]]++

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -242,4 +243,100 @@ func TestReprocessRefusesAnUnclearRequest(t *testing.T) {
 		_, err := b.reprocess(o)
 		require.ErrorIs(t, err, admin.ErrInvalid)
 	}
+}
+
+func TestOrderedOnlyReprocessAndEraseTouchAnUnfinishedReprocess(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.enqueue("a1", "a2", "b1")
+	b.publishAll()
+	b.claim(`true`)
+	b.exec(`CREATE FUNCTION {schema}.fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''cut off''; END';
+		CREATE TRIGGER fail BEFORE UPDATE ON {schema}.inbox_reprocess EXECUTE FUNCTION {schema}.fail()`)
+	_, err := b.reprocess(admin.ReprocessOptions{All: true})
+	require.ErrorContains(t, err, "run again")
+
+	all := admin.Selector{Consumer: "stock", All: true}
+	changes(t, 0)(b.Retry(t.Context(), all, admin.RetryOptions{}))
+	changes(t, 0)(b.Park(t.Context(), all, "stop"))
+	changes(t, 0)(b.Discard(t.Context(), all, admin.DiscardOptions{By: "ann", Reason: "stop", Waiting: true}))
+
+	b.exec(`UPDATE {schema}.inbox_aside SET stored_at = now() - interval '1 hour'`)
+	require.Contains(t, kindsOf(b.status()), "reprocess_unfinished")
+	require.NotContains(t, kindsOf(b.status()), "retrying")
+
+	_, err = b.Erase(t.Context(), admin.EraseOptions{Key: "a", By: "ann", Reason: "asked", Discard: true})
+	require.NoError(t, err)
+	require.Equal(t, []string{"b1"}, b.queued())
+}
+
+func TestDiscardingAReprocessLeavesItsEventsApplied(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	b.enqueue("a1", "a2", "a3")
+	b.publishAll()
+	b.claim(`true`)
+	_, err := b.reprocess(admin.ReprocessOptions{Key: "a"})
+	require.NoError(t, err)
+	changes(t, 3)(b.Discard(t.Context(), admin.Selector{Consumer: "stock", All: true}, admin.DiscardOptions{By: "ann", Reason: "stop", Waiting: true}))
+
+	reconciled, _ := b.reconcile(admin.ReconcileOptions{})
+	require.Equal(t, admin.ReconcileReport{Checked: 3, Applied: 3}, reconciled)
+	require.Subset(t, b.story("a1"), []string{"applied", "reprocess discarded by ann: stop"})
+	report, err := b.reprocess(admin.ReprocessOptions{BizID: "a1", Discarded: true, DryRun: true})
+	require.NoError(t, err)
+	require.EqualValues(t, 2, report.Later)
+}
+
+func TestOrderedReprocessLeavesOutTheCopyOfAnExpiredEvent(t *testing.T) {
+	t.Parallel()
+	for name, firstRow := range map[string]string{
+		"published late": `INSERT INTO {schema}.outbox_published (position, late) VALUES (2, true)`, "a copy": `SELECT`,
+	} {
+		t.Run("the first row is "+name, func(t *testing.T) {
+			t.Parallel()
+			b := newBooks(t)
+			b.enqueue("a1", "old", "a3")
+			b.exec(`UPDATE {schema}.outbox SET created_at = now() - interval '1 day' * (7 + position) WHERE position < 3`)
+			b.publishAll()
+			b.claim(`true`)
+			_, err := b.Replay(t.Context(), admin.ReplayOptions{Selector: admin.Selector{BizID: "a1"}})
+			require.NoError(t, err)
+			b.exec(`DELETE FROM {schema}.outbox WHERE position = 1;` + firstRow)
+
+			for want, o := range map[[2]int64]admin.ReprocessOptions{{1, 1}: {Key: "a"}, {0, 1}: {BizID: "a1"}, {1, 0}: {Key: "o"}} {
+				o.DryRun = true
+				report, err := b.reprocess(o)
+				require.NoError(t, err)
+				require.Equal(t, want, [2]int64{report.Events, report.OutOfOrder}, "%+v", o)
+			}
+			_, err = b.reprocess(admin.ReprocessOptions{Key: "a", Later: admin.LaterFollow})
+			require.NoError(t, err)
+			require.Equal(t, []string{"a3"}, b.queued())
+		})
+	}
+}
+
+// The copy becomes visible while the consumer is working through the key's rows.
+func TestOrderedRowsThatAreAsideDoNotOvertakeAReprocess(t *testing.T) {
+	t.Parallel()
+	b := newBooks(t)
+	const store = `INSERT INTO {schema}.inbox_aside (seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, exact, headers, payload, origin)
+		OVERRIDING SYSTEM VALUE SELECT n, 'stock', 'orders', 'a', 'shop', 'placed', 'a' || n, '', n,
+			ARRAY['orders', 'a', 'shop', 'placed', 'a' || n, '', n::text]::bytea[], '{}', '', $2 FROM unnest($1::int[]) AS n`
+	b.exec(store, []int{3, 4}, "")
+	entered, leave := make(chan struct{}, 9), make(chan struct{})
+	s := b.runStock(func(m inbox.Message) {
+		if m.BizID == "a3" {
+			entered <- struct{}{}
+			<-leave
+		}
+	})
+	<-entered
+	b.exec(strings.NewReplacer("origin)", "origin, retry_at)", "$2", "$2, now() + interval '10 years'").Replace(store), []int{1}, "reprocessed from the outbox")
+	close(leave)
+	testenv.Eventually(t, "a3 to be applied", func() bool { return !slices.Contains(b.queued(), "a3") })
+	require.Never(t, func() bool { return !slices.Contains(b.queued(), "a4") }, time.Second, 100*time.Millisecond)
+	b.exec(`UPDATE {schema}.inbox_aside SET retry_at = now() WHERE seq = 1`)
+	require.Equal(t, []string{"a3", "a1", "a4"}, s.drained())
 }

@@ -105,6 +105,9 @@ type ConsumerStatus struct {
 	OldestRetryingSeconds float64 `json:"oldest_retrying_seconds"`
 	// OverdueSeconds is how long ago a running consumer should have taken a message that is aside.
 	OverdueSeconds float64 `json:"overdue_seconds"`
+	// UnfinishedReprocessSeconds is how long a reprocess that is still queueing, or was
+	// interrupted, has held its keys.
+	UnfinishedReprocessSeconds float64 `json:"unfinished_reprocess_seconds"`
 	// LastClaim is when the consumer last took a new message. Idle says that it has
 	// taken none in the last minute.
 	LastClaim time.Time `json:"last_claim,omitzero"`

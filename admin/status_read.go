@@ -104,7 +104,7 @@ func inboxStatuses(ctx context.Context, consumers []consumer, most int64) ([]Con
 		statuses[i] = ConsumerStatus{
 			Name: c.Name, Database: c.Database, Schema: string(c.Schema), Topics: c.Topics,
 			Parked: n.Parked, Retrying: n.Retrying, Held: n.Held, Estimated: n.Estimated, ParkedSince: n.ParkedSince,
-			OldestRetryingSeconds: n.OldestRetryingSeconds, OverdueSeconds: n.OverdueSeconds,
+			OldestRetryingSeconds: n.OldestRetryingSeconds, OverdueSeconds: n.OverdueSeconds, UnfinishedReprocessSeconds: n.UnfinishedReprocessSeconds,
 			LastClaim: n.LastClaim, Idle: n.Now.Sub(n.LastClaim) > downAfter,
 		}
 		if err := c.addPausesAndLimits(ctx, &statuses[i]); err != nil {

@@ -19,7 +19,7 @@ type Step struct {
 	// What is, in an outbox: "scheduled", "enqueued", "pending", "published",
 	// "replayed", "parked", "held", "retried", "discarded", "erased" or "archived".
 	// With a Consumer it is "applied", "failed", "retrying", "parked", "held",
-	// "retried", "reprocessed", "discarded", "intercepted", "archived",
+	// "retried", "reprocessed", "reprocess discarded", "discarded", "intercepted", "archived",
 	// "mismatch" for another payload under an identity that was claimed already, or
 	// "not applied" for a published event of which the consumer has no claim.
 	// Two belong to no event: "erasure" is an operator's request to erase, and

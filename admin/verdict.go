@@ -32,9 +32,10 @@ type Problem struct {
 	//   - "cannot_publish": the relay has been unable to reach a broker, topic or partition for 5 seconds;
 	//   - "outbox_stalled": an event has been due for over a minute;
 	//   - "consumer_down": messages have waited a minute, in which the consumer has taken none;
-	//   - "consumer_stalled": the consumer is over five minutes behind;
+	//   - "consumer_stalled": the consumer is over five minutes behind, at the broker or with messages that are aside;
 	//   - "parked": messages are parked, and others may be held behind them;
 	//   - "retrying": a message has been failing for over five minutes;
+	//   - "reprocess_unfinished": a reprocess has held its keys for over a minute without starting;
 	//   - "paused", "limit": see ConsumerStatus.Pauses and Limits;
 	//   - "skipped", "mismatch", "rewind": see [Anomaly].
 	Kind string `json:"kind"`
@@ -59,6 +60,7 @@ const (
 	downAfter          = time.Minute
 	behindAfter        = 5 * time.Minute
 	retryingAfter      = 5 * time.Minute
+	unfinishedAfter    = time.Minute
 )
 
 const (
@@ -73,6 +75,7 @@ const (
 	kindConsumerStalled = "consumer_stalled"
 	kindParked          = "parked"
 	kindRetrying        = "retrying"
+	kindUnfinished      = "reprocess_unfinished"
 	kindPaused          = "paused"
 	kindLimit           = "limit"
 
@@ -85,7 +88,7 @@ var severities = map[string]string{
 	kindDatabase: critical, kindBroker: critical, kindNoRelay: critical, kindRelayFrozen: critical, kindCannotPublish: critical,
 	kindOutboxStalled: critical, kindConsumerDown: critical, kindConsumerStalled: critical, kindLimit: critical,
 	kindSkipped: critical, kindRewind: critical,
-	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindPaused: warning, kindMismatch: warning,
+	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindMismatch: warning,
 }
 
 // judge decides from a status alone. now serves only to turn ages into times.
@@ -228,13 +231,20 @@ func (j *judgement) consumer(c ConsumerStatus) {
 
 	// A pause or a limit is reason enough for taking nothing.
 	waited := max(c.LagSeconds, c.OverdueSeconds)
-	if c.Idle && exceeds(waited, downAfter) && len(c.Pauses) == 0 && len(c.Limits) == 0 {
+	down := c.Idle && exceeds(waited, downAfter) && len(c.Pauses) == 0 && len(c.Limits) == 0
+	if down {
 		add(kindConsumerDown, j.ago(waited), fmt.Sprintf("takes no messages, though some have waited for %s", duration(waited)),
 			"Start it, or read its log and /readyz. If a message crashes it, stop that one with `relay parked park`.", "doctor")
 	}
 	if exceeds(c.LagSeconds, behindAfter) {
 		add(kindConsumerStalled, j.ago(c.LagSeconds), fmt.Sprintf("is %d messages and %s behind", c.Lag, duration(c.LagSeconds)),
 			"If it is neither down nor paused, it is too slow: read its log, or add instances. It must catch up within the topic's retention.", "doctor")
+	} else if exceeds(c.OverdueSeconds, behindAfter) && len(c.Pauses) == 0 && !down {
+		// A busy key's messages are acknowledged once they are aside, so they are no lag.
+		add(kindConsumerStalled, j.ago(c.OverdueSeconds),
+			fmt.Sprintf("is %s behind with the messages that are aside, of which %s are held", duration(c.OverdueSeconds), held),
+			"A key's messages run one after another, so more instances do not help a busy key. Make its handler faster, or let the backlog drain.",
+			"parked", "list", "--consumer", c.Name)
 	}
 	if c.LagUnknown != "" && c.LagUnknown != noBroker && len(c.Topics) > 0 && j.BrokerError == "" {
 		add(kindLagUnknown, time.Time{}, "has a lag that cannot be read: "+c.LagUnknown, "Mend that, or a stall will go unnoticed.", "doctor")
@@ -251,6 +261,12 @@ func (j *judgement) consumer(c ConsumerStatus) {
 		add(kindRetrying, j.ago(c.OldestRetryingSeconds),
 			fmt.Sprintf("has %s retrying, the oldest for %s, and %s held", count(c.Retrying, "retrying", c.Estimated), duration(c.OldestRetryingSeconds), held),
 			"See the cause and mend it. To give such a message up, discard it with --waiting.", groups...)
+	}
+	if exceeds(c.UnfinishedReprocessSeconds, unfinishedAfter) {
+		add(kindUnfinished, j.ago(c.UnfinishedReprocessSeconds),
+			fmt.Sprintf("has an unfinished reprocess, which has held its keys for %s", duration(c.UnfinishedReprocessSeconds)),
+			"Unless that `relay reprocess` is still running, run it again with the same flags. Retry and discard leave its messages alone.",
+			"parked", "list", "--consumer", c.Name)
 	}
 	for _, p := range c.Pauses {
 		summary, resume := "is paused", []string{"resume", "--consumer", c.Name}

@@ -32,6 +32,7 @@ var situations = map[string]situation{
 	"at every threshold": {func(s *Status, c *ConsumerStatus) {
 		s.OldestPendingSeconds, s.RelayOverdueSeconds, s.RelayTrouble = 60, 2, []RelayTrouble{{Topic: "orders", Seconds: 5}}
 		c.LagSeconds, c.Retrying, c.Held, c.OldestRetryingSeconds = 300, 1, 9, 300
+		c.OverdueSeconds, c.UnfinishedReprocessSeconds = 300, 60
 	}, "", ""},
 	"idle, with nothing to do": {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 60 }, "", ""},
 	"only calls Once":          {func(_ *Status, c *ConsumerStatus) { c.Topics, c.LagUnknown = nil, "not allowed" }, "", ""},
@@ -50,6 +51,9 @@ var situations = map[string]situation{
 	"parked in an inbox":   {func(_ *Status, c *ConsumerStatus) { c.Parked = 1 }, "parked", "InboxParked"},
 	"retrying":             {func(_ *Status, c *ConsumerStatus) { c.OldestRetryingSeconds = 301 }, "retrying", "RetryingTooLong"},
 	"slow":                 {func(_ *Status, c *ConsumerStatus) { c.LagSeconds = 301 }, "consumer_stalled", "ConsumerStalled"},
+	"busy key":             {func(_ *Status, c *ConsumerStatus) { c.Held, c.OverdueSeconds = 5000, 301 }, "consumer_stalled", "ConsumerStalled"},
+	"paused type":          {func(_ *Status, c *ConsumerStatus) { c.OverdueSeconds, c.Pauses = 301, []Pause{{Type: "placed"}} }, "paused", "ConsumerPaused"},
+	"reprocess":            {func(_ *Status, c *ConsumerStatus) { c.UnfinishedReprocessSeconds = 61 }, "reprocess_unfinished", "ReprocessUnfinished"},
 	"dead, with a lag":     {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"dead, with a retry":   {func(_ *Status, c *ConsumerStatus) { c.Idle, c.OverdueSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"paused":               {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},

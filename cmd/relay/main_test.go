@@ -69,6 +69,7 @@ func TestAMistakeGivesOneLineWithTheFixAndNoPassword(t *testing.T) {
 		{"parked retry --since 1h --until 2h", "", "time range is empty"},
 		{"parked park --error refused", "", "leave them out"},
 		{"scheduled cancel", "", "nothing is chosen"},
+		{"scheduled cancel --key k --occurrence=", "", "--occurrence is empty"},
 		{"scheduled cancel --since 2h", "", "give +2h"},
 		{"trace", "", "relay trace --help"},
 		{"reconcile", "", "--consumer"},

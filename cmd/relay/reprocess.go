@@ -37,7 +37,8 @@ It refuses keys that have messages aside. If a key has later events, choose:
   --later follow  applies those again too: restores the newest state, but repeats increments
   --later skip    leaves them out: an old value may overwrite a newer one
 
-If it is interrupted, run it again. No event is applied an extra time by that.`,
+If it is interrupted, run it again. No event is applied an extra time by that.
+If it had queued everything, the next run only finishes it, and exits 3.`,
 		Example: `  relay reprocess --consumer stock --since 3h --until 1h --dry-run
   relay reprocess --consumer stock --since 3h --until 1h --later follow`,
 		Args: cobra.NoArgs,
@@ -88,8 +89,11 @@ func (a *app) reprocess(ctx context.Context, o *reprocessOptions) error {
 		admin.ReprocessReport
 		DryRun bool `json:"dry_run"`
 	}{r, o.DryRun}
-	if err := a.print(result, func(p page) { p.reprocessed(r, o.ReprocessOptions) }); err != nil || r.Events > 0 || r.Resumed {
+	if err := a.print(result, func(p page) { p.reprocessed(r, o.ReprocessOptions) }); err != nil || r.Events > 0 {
 		return err
+	}
+	if r.Resumed {
+		return answerIsNo("only the earlier reprocess was finished: if this one asks for the same, nothing is left to do; otherwise run it again")
 	}
 	return answerIsNo("no event that the consumer has applied matches: it has not had them, ignores their type, or they are past retention")
 }

@@ -65,6 +65,9 @@ func TestReprocessGivesOneConsumerTheMessagesThatKafkaGaveItAndEraseTakesThemAwa
 	s.expect(exitNo, "reprocess", "--consumer", "stock", "--key", "none")
 	s.expect(exitMistake, "reprocess", "--consumer", "stock")
 
+	s.exec(`INSERT INTO {schema}.inbox_reprocess (consumer, asked_by, first_seq, last_seq, complete) VALUES ('stock', 'ann', 1, 1, true)`)
+	require.Contains(t, s.expect(exitNo, "reprocess", "--consumer", "stock", "--all").stderr, "only the earlier reprocess")
+
 	s.exec(`SELECT {schema}.enqueue('shop', 'orders', 'timeout', '', 'k', deliver_at => '2999-01-01Z')`)
 	s.expect(exitMistake, "erase", "--key", "k")
 	require.Contains(t, s.expect(exitMistake, "erase", "--key", "k", "--reason", "asked").stderr, "--discard")

@@ -39,6 +39,9 @@ func (a *app) scheduledCommand() *cobra.Command {
 func (s *scheduled) subcommand(cmd *cobra.Command, do func(context.Context, *admin.Admin) error) *cobra.Command {
 	cmd.Args = cobra.NoArgs
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if cmd.Flags().Changed("occurrence") && s.chosen.Occurrence == "" {
+			return mistake("--occurrence is empty, which would match every occurrence: give a value, or leave the flag out")
+		}
 		operations, err := s.openAdmin(cmd.Context(), &connectionFlags{})
 		if err != nil {
 			return err

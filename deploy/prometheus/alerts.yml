@@ -17,7 +17,9 @@ groups:
           command: relay status
 
       - alert: PgonceConsumerStalled
-        expr: max by (job, consumer) (pgonce_inbox_lag_age_seconds) > 300
+        expr: >-
+          max by (job, consumer) (pgonce_inbox_lag_age_seconds) > 300
+          or max by (job, consumer) (pgonce_status_problems{kind="consumer_stalled"}) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -47,6 +49,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.consumer }} has reached a limit on failures, so a partition waits."
+          command: relay status
+
+      - alert: PgonceReprocessUnfinished
+        expr: max by (job, consumer) (pgonce_status_problems{kind="reprocess_unfinished"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An unfinished reprocess holds keys of {{ $labels.consumer }}.
           command: relay status
 
       - alert: PgonceConsumerPaused

@@ -59,6 +59,7 @@ type Counts struct {
 	Estimated                             []string
 	ParkedSince, LastClaim, Now           time.Time
 	OldestRetryingSeconds, OverdueSeconds float64
+	UnfinishedReprocessSeconds            float64
 }
 
 // Each part of the WITH reads up to @most rows, the oldest first. A message that keeps
@@ -79,8 +80,9 @@ WITH parked AS (
 	FROM (SELECT retry_at, waits_for <> 'key' OR deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), failing AS (
-	SELECT count(*) AS n, min(since) AS since, min(retry_at) AS due
-	FROM (SELECT retry_at, coalesce(restarted_at, stored_at) AS since, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+	SELECT count(*) AS n, min(since) FILTER (WHERE NOT unstarted) AS since, min(since) FILTER (WHERE unstarted) AS unstarted_since, min(retry_at) AS due
+	FROM (SELECT retry_at, coalesce(restarted_at, stored_at) AS since, ` + opWaitingHeadSQL + ` AS unstarted,
+			` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL AND reason <> '' ORDER BY seq` + operatordb.OverMost + `) AS a
 	WHERE state = 'retrying'
 )
@@ -93,13 +95,14 @@ SELECT ` + operatordb.OrEstimate("parked.n", "parked.cut", "inbox_aside", `a.con
 		SELECT applied_at FROM {schema}.inbox WHERE consumer = @consumer AND greatest(event_time, applied_at) <= upto.latest
 		ORDER BY greatest(event_time, applied_at) DESC LIMIT 1) AS i),
 	now(), greatest(extract(epoch FROM now() - failing.since), 0)::float8,
-	extract(epoch FROM now() - least(waiting.due, failing.due, now()))::float8
+	extract(epoch FROM now() - least(waiting.due, failing.due, now()))::float8,
+	greatest(extract(epoch FROM now() - failing.unstarted_since), 0)::float8
 FROM parked, waiting, failing`
 
 // Count counts up to most of a consumer's messages of each kind, and estimates where there are more.
 func (o Operator) Count(ctx context.Context, consumer string, most int64) (c Counts, err error) {
 	err = o.DB.AlongIndexes().Row(ctx, opInboxStatusSQL, pgx.NamedArgs{"consumer": consumer, "most": most},
 		&c.Parked, &c.Retrying, &c.Held, &c.Estimated, operatordb.Time(&c.ParkedSince), operatordb.Time(&c.LastClaim), operatordb.Time(&c.Now),
-		&c.OldestRetryingSeconds, &c.OverdueSeconds)
+		&c.OldestRetryingSeconds, &c.OverdueSeconds, &c.UnfinishedReprocessSeconds)
 	return c, err
 }

@@ -92,7 +92,7 @@ const opRetrySQL = `
 		UPDATE {schema}.inbox_aside AS a SET parked_at = NULL, attempts = 0, retry_at = now(), forced = forced OR @force::boolean,
 			intercepted = NULL, restarted_at = CASE WHEN parked_at IS NULL THEN restarted_at ELSE now() END
 		WHERE ` + opInBatchSQL + ` AND (NOT unprovable OR forced OR @force::boolean) AND ` + opInboxStateSQL + ` <> 'held'
-			AND (` + opInterceptMeantSQL + ` OR NOT ` + opInterceptedSQL + `)
+			AND (` + opInterceptMeantSQL + ` OR NOT ` + opInterceptedSQL + `) AND NOT ` + opUnstartedSQL + `
 		RETURNING 1
 	) SELECT count(*) FROM changed`
 
@@ -105,11 +105,19 @@ func (o Operator) Retry(ctx context.Context, sel operatordb.Selector, b operator
 // Only the claim keeps a redelivery out, so one that was deleted is made anew.
 // For a mismatch it gets that payload's hash: the first payload, should it come
 // again, is then reported as a mismatch and not dropped as a duplicate.
+//
+// Giving up a reprocess's copy does not change what became of the event the first
+// time. A row in inbox_discarded would say that it was never applied, so only the history is told.
 const opDiscardSQL = `
-	WITH gone AS (
-		DELETE FROM {schema}.inbox_aside AS a WHERE ` + opInBatchSQL + `
+	WITH deleted AS (
+		DELETE FROM {schema}.inbox_aside AS a WHERE ` + opInBatchSQL + ` AND (@erasing::boolean OR NOT ` + opUnstartedSQL + `)
 		RETURNING seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, reason, event_time, unprovable,
-			clock_timestamp() AS discarded_at
+			clock_timestamp() AS discarded_at, origin = ` + opCopyOriginSQL + ` AS is_copy
+	), noted AS (
+		INSERT INTO {schema}.message_history (what, consumer, biz_id, source, type, occurrence, message_id, topic, key, asked_by, detail)
+		SELECT 'reprocess discarded', consumer, biz_id, source, type, occurrence, message_id, topic, key, @by::text, @reason::text FROM deleted WHERE is_copy
+	), gone AS (
+		SELECT * FROM deleted WHERE NOT is_copy
 	), recorded AS (
 		INSERT INTO {schema}.inbox_discarded
 			(seq, consumer, topic, key, source, type, biz_id, occurrence, message_id, failure, discarded_by, reason, discarded_at)
@@ -122,11 +130,16 @@ const opDiscardSQL = `
 					= (g.biz_id, g.consumer, g.source, g.type, g.occurrence, g.message_id) LIMIT 1)
 		FROM (SELECT DISTINCT ON (biz_id, source, type, occurrence) * FROM gone ORDER BY biz_id, source, type, occurrence, seq) AS g
 		ON CONFLICT DO NOTHING
-	) SELECT count(*) FROM gone`
+	) SELECT count(*) FROM deleted`
 
-// Discard gives up a batch of messages.
+// Discard gives up a batch of messages, apart from those of an unfinished reprocess.
 func (o Operator) Discard(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, by, reason string) (int64, error) {
-	return o.DB.AlongIndexes().Change(ctx, opDiscardSQL, b.Args(sel, pgx.NamedArgs{"by": by, "reason": reason}))
+	return o.DB.AlongIndexes().Change(ctx, opDiscardSQL, b.Args(sel, pgx.NamedArgs{"by": by, "reason": reason, "erasing": false}))
+}
+
+// DiscardErased is Discard for an erasure, which spares nothing.
+func (o Operator) DiscardErased(ctx context.Context, sel operatordb.Selector, b operatordb.Batch, e operatordb.Erasure) (int64, error) {
+	return o.DB.AlongIndexes().Change(ctx, opDiscardSQL, b.Args(sel, pgx.NamedArgs{"by": e.By, "reason": e.Reason, "erasing": true}))
 }
 
 // A held message is parked only by name: it is stopped already.
@@ -135,6 +148,7 @@ const opParkSQL = `
 		UPDATE {schema}.inbox_aside AS a SET parked_at = now(), reason = @reason,
 			intercepted = @source::text <> '' AND @type::text <> '' AND @biz_id::text <> ''
 		WHERE ` + opInboxChosenSQL + ` AND parked_at IS NULL AND (@id <> '' OR @biz_id <> '' OR @seq <> 0 OR ` + opInboxStateSQL + ` = 'retrying')
+			AND NOT ` + opUnstartedSQL + `
 		RETURNING 1
 	) SELECT count(*) FROM changed`
 

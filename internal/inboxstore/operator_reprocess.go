@@ -148,12 +148,20 @@ const (
 		INSERT INTO {schema}.inbox_aside (seq, consumer, topic, key, source, type, biz_id, occurrence, message_id,
 			exact, headers, payload, event_time, origin, reason, retry_at, waits_for, deferred)
 		OVERRIDING SYSTEM VALUE
-		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, 'reprocessed from the outbox',
+		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, ` + opCopyOriginSQL + `,
 			CASE WHEN $14::boolean THEN 'waits until relay reprocess has queued everything: if that was interrupted, run it again' ELSE '' END,
 			now() + CASE WHEN $14::boolean THEN interval '10 years' ELSE interval '0' END, CASE WHEN NOT $14::boolean THEN 'key' END, true)`
 
+	// The origin that marks a reprocess's rows. inbox_take_rows and its index know it too.
+	opCopyOriginSQL = `'reprocessed from the outbox'`
+
 	// The row is a head that has not been started.
-	opWaitingHeadSQL = `retry_at > now() + interval '5 years'`
+	opWaitingHeadSQL = `(origin = ` + opCopyOriginSQL + ` AND retry_at > now() + interval '5 years')`
+
+	// The row a is such a head, or a copy behind one. Were an operator to retry the head,
+	// or discard the others, an old event would be applied without its later ones.
+	opUnstartedSQL = `(a.origin = ` + opCopyOriginSQL + ` AND (SELECT ` + opWaitingHeadSQL + ` FROM {schema}.inbox_aside AS h
+		WHERE (h.consumer, h.topic, h.key) = (a.consumer, a.topic, a.key) ORDER BY h.seq LIMIT 1))`
 )
 
 // Store adds messages to inbox_aside, ahead of all that the consumer has set aside

@@ -90,8 +90,8 @@ func headerMap(stored [][]byte) map[string]string {
 }
 
 // Take deletes a key's oldest rows, for the caller to apply in the same transaction.
-// taken is false if one has changed or someone else has it. The caller must then
-// roll back, and must not try later rows instead.
+// taken is false if one has changed, someone else has it, or a reprocess has stored an
+// older one. The caller must then roll back, and must not try later rows instead.
 func (c *Consumer) Take(trip *pgx.Batch, rows []*Row, taken *bool) {
 	seqs, attempts := make([]int64, len(rows)), make([]int32, len(rows))
 	for i, row := range rows {

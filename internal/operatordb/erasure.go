@@ -5,6 +5,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype/zeronull"
+
+	"github.com/pgonce/pgonce/internal/identity"
 )
 
 // Erasure is an operator's decision to erase a key or a biz ID. One of the two is set.
@@ -15,18 +17,29 @@ type Erasure struct {
 	Discard bool
 }
 
-// Erased is true of the rows that an Erasure is about.
-const Erased = `(key = @key::text OR biz_id = @biz_id::text)`
+// Erased is true of the rows that an Erasure is about. An inbox shows a long name as
+// its digest, while the outbox has it in full.
+const Erased = `(key = @key::text OR biz_id = @biz_id::text
+	OR {schema}.stored_form(key) = @key_digest::text OR {schema}.stored_form(biz_id) = @biz_id_digest::text)`
+
+// digest returns name if that is a digest, and else nothing.
+func digest(name string) zeronull.Text {
+	if typed := identity.Typed(name); typed != identity.Stored(name) {
+		return zeronull.Text(typed)
+	}
+	return ""
+}
 
 // Args returns the fields as named arguments.
 func (e Erasure) Args() pgx.NamedArgs {
 	return pgx.NamedArgs{
 		"erasure": e.ID, "key": zeronull.Text(e.Key), "biz_id": zeronull.Text(e.BizID), "by": e.By, "reason": e.Reason, "discard": e.Discard,
+		"key_digest": digest(e.Key), "biz_id_digest": digest(e.BizID),
 	}
 }
 
 // Indexed reports whether an index finds the rows. Most tables have one on the biz ID, and none on the key.
-func (e Erasure) Indexed() bool { return e.BizID != "" }
+func (e Erasure) Indexed() bool { return e.BizID != "" && digest(e.BizID) == "" }
 
 // Whoever copies events holds the first lock, and an erasure takes the second. So
 // a copy is either complete before the erasure looks, or made after it.

@@ -100,9 +100,14 @@ $$;
 -- +goose StatementEnd
 GRANT EXECUTE ON FUNCTION {schema}.inbox_key_aside TO PUBLIC;
 
+-- The copies that a reprocess has queued. Only they can appear ahead of a row that was
+-- its key's oldest. Looking for them here passes over none of a busy key's deleted rows,
+-- and the array keeps that lookup off the primary key.
+CREATE INDEX inbox_aside_reprocessed ON {schema}.inbox_aside ((ARRAY[consumer, topic, key])) WHERE origin = 'reprocessed from the outbox';
+
 -- Takes a key's oldest rows out of inbox_aside, for the caller to apply in the same
--- transaction. False means that one has changed or that someone else has it. The
--- caller must then roll back, and must not try later rows instead.
+-- transaction. False means that one has changed, that someone else has it, or that they
+-- are no longer the oldest. The caller must then roll back, and must not try later rows.
 -- +goose StatementBegin
 CREATE FUNCTION {schema}.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[])
 RETURNS boolean LANGUAGE plpgsql
@@ -110,22 +115,31 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cach
 DECLARE
     locked tid[] := '{}';
     one    record;
+    copies boolean := false;
 BEGIN
     -- One by one, so that an instance that loses the first row locks none of the winner's.
     FOR i IN 1 .. cardinality(seqs) LOOP
-        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at INTO one FROM {schema}.inbox_aside AS a
+        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at, a.origin INTO one FROM {schema}.inbox_aside AS a
         WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
         IF NOT FOUND OR one.attempts <> after_attempts[i] OR one.parked_at IS NOT NULL OR one.retry_at > now() THEN
             RETURN false;
         END IF;
         locked := array_append(locked, one.place);
+        copies := copies OR one.origin = 'reprocessed from the outbox';
     END LOOP;
     -- An upsert finds its row through the primary key, whatever the statistics say.
     WITH taken AS (DELETE FROM {schema}.inbox_aside AS a WHERE a.ctid = ANY (locked) RETURNING a.biz_id, a.source, a.type, a.occurrence)
     INSERT INTO {schema}.inbox (biz_id, consumer, source, type, occurrence)
     SELECT t.biz_id, name, t.source, t.type, t.occurrence FROM (SELECT DISTINCT * FROM taken ORDER BY 1, 2, 3, 4) AS t
     ON CONFLICT (biz_id, consumer, source, type, occurrence) DO UPDATE SET applied_at = now();
-    RETURN true;
+    -- This comes after the upsert, which has locked inbox. A reprocess that stores its first
+    -- copy too late to be seen here waits for that lock, and then finds these rows applied.
+    IF copies THEN
+        RETURN true;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM {schema}.inbox_aside AS a
+        WHERE ARRAY[a.consumer, a.topic, a.key] = ARRAY[name, of_topic, of_key] COLLATE "C"
+            AND a.origin = 'reprocessed from the outbox' AND a.seq + 0 < seqs[1]);
 END
 $$;
 -- +goose StatementEnd

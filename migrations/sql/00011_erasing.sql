@@ -5,6 +5,7 @@
 --   'failed'      it has left an aside table, after failing or being parked;
 --   'retried'     an operator gave it a fresh start;
 --   'reprocessed' an operator had it applied again;
+--   'reprocess discarded' an operator gave that up;
 --   'erased'      an operator erased the event.
 CREATE TABLE {schema}.message_history (
     id         uuid NOT NULL DEFAULT gen_random_uuid(),
