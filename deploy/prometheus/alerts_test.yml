@@ -194,6 +194,7 @@ tests:
       - {series: 'pgonce_status_problems{job="orders",kind="consumer_down",consumer="stock"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="limit",consumer="mail"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="paused",consumer="audit"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="reprocess_unfinished",consumer="audit"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="broker",instance="a"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="broker",instance="b"}', values: 0x9 1x10}
     alert_rule_test:
@@ -208,6 +209,12 @@ tests:
         exp_alerts:
           - exp_labels: {job: orders, consumer: mail, severity: critical}
             exp_annotations: {summary: "mail has reached a limit on failures, so a partition waits.", command: relay status}
+      - {alertname: PgonceReprocessUnfinished, eval_time: 9m}
+      - alertname: PgonceReprocessUnfinished
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: audit, severity: warning}
+            exp_annotations: {summary: An unfinished reprocess holds keys of audit., command: relay status}
       - {alertname: PgonceConsumerPaused, eval_time: 14m}
       - alertname: PgonceConsumerPaused
         eval_time: 15m
