@@ -13,12 +13,16 @@ import (
 // and all others that are no smaller. Asking the broker about each of those would
 // take a round trip apiece, while the good events behind them wait.
 //
+// An entry must be no smaller both before and after compression. The broker checks
+// the size as it was sent, and again as the topic's compression.type stores it, and
+// does not say which was too large.
+//
 // What is learned lasts for this call only, so a raised limit counts at once.
 func (q *partitionQueue) markTooLarge(topic string, codec sarama.CompressionCodec, refusal error) {
 	scale := newScale(codec)
-	refused := scale.weigh(q.entries[0])
+	refused := q.entries[0]
 	for _, e := range q.entries {
-		if e.invalid == nil && scale.weigh(e) >= refused {
+		if e.invalid == nil && e.size >= refused.size && scale.weigh(e) >= scale.weigh(refused) {
 			e.invalid = fmt.Errorf("about %d bytes are too many for topic %q; raise its max.message.bytes: %w", e.size, topic, refusal)
 		}
 	}

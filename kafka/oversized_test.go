@@ -10,6 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/pgonce/pgonce/internal/testkit/stack"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -42,6 +44,21 @@ func TestContainedOneRefusalStandsForEventsThatAreNoSmaller(t *testing.T) {
 			require.Less(t, requests.Load(), int64(150))
 		})
 	}
+}
+
+func TestContainedEventThatIsTooLargeOnceDecompressedIsRejectedAlone(t *testing.T) {
+	t.Parallel()
+	testenv.NeedApacheKafka(t)
+	config, topic := shared(t), testenv.TopicName(t)
+	config.Compression = "zstd"
+	require.NoError(t, stack.CreateTopic(t.Context(), config.Brokers, topic, 1, map[string]string{"compression.type": "uncompressed"}))
+	// Compressed, the zeros are smaller than the noise.
+	zeros, noise := event(0, "zeros", 2<<20), event(1, "noise", 1000)
+	_, _ = rand.Read(noise.Payload)
+
+	results := newPublisher(t, config).PublishBatch(t.Context(), topic, []*message.Message{zeros, noise})
+	require.ErrorIs(t, results[0], relay.ErrRejected)
+	require.NoError(t, results[1])
 }
 
 // It is not parallel, since it measures the whole process.
