@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -63,7 +64,9 @@ func (s *sender) loadKeysAside(ctx context.Context) error {
 }
 
 // setAside moves events from the window to outbox_aside. Those with a reason are parked.
-func (s *sender) setAside(ctx context.Context, events []*event) error {
+// pending are those among them that need a pass.
+func (s *sender) setAside(ctx context.Context, events, pending []*event) error {
+	from := int64(math.MaxInt64)
 	for batch := range slices.Chunk(events, batchLimit.Events) {
 		keys := make([]string, len(batch))
 		for i, e := range batch {
@@ -72,7 +75,9 @@ func (s *sender) setAside(ctx context.Context, events []*event) error {
 		}
 		s.hasAside.Store(true)
 		err := s.useDatabase(ctx, func() error {
-			return s.lease.SetAside(ctx, s.topic, positionsOf(batch), keys, reasonsOf(batch))
+			batchFrom, err := s.lease.SetAside(ctx, s.topic, positionsOf(batch), keys, reasonsOf(batch))
+			from = min(from, batchFrom)
+			return err
 		})
 		if err != nil {
 			return fmt.Errorf("set events aside: %w", err)
@@ -82,6 +87,7 @@ func (s *sender) setAside(ctx context.Context, events []*event) error {
 			e.read = nil
 		}
 	}
+	s.planPasses(pending, from)
 	return nil
 }
 
@@ -126,8 +132,7 @@ func (s *sender) setAsideBehindTheirKeys(ctx context.Context, parts []*part) err
 			return aside
 		})
 	}
-	s.planPasses(pending)
-	return s.setAside(ctx, behind)
+	return s.setAside(ctx, behind, pending)
 }
 
 // flushStoppedLanes sets aside the events that would otherwise fill the window,
@@ -153,13 +158,9 @@ func (s *sender) flushStoppedLanes(ctx context.Context) error {
 		if len(l.queue) == 0 {
 			continue
 		}
-		awaited := l.call
-		if awaited == nil {
-			awaited = s.calls[s.routeOf(l)]
-		}
 		// A call's events must be set aside before those that follow them. A lane
 		// that is down has none in its call that are not.
-		if !l.down && (awaited == nil || !awaited.setAside) {
+		if !l.down && !s.awaitsCallSetAside(l) {
 			continue
 		}
 		pause := min(max(time.Duration(s.troubles.count())*pausePerTrouble, flushEvery), maxRetryPause)
@@ -171,9 +172,23 @@ func (s *sender) flushStoppedLanes(ctx context.Context) error {
 		return nil
 	}
 	s.flushed = now
-	s.planPasses(events)
 	s.wakeBy(now)
-	return s.setAside(ctx, events)
+	return s.setAside(ctx, events, events)
+}
+
+// awaitsCallSetAside reports whether a lane's queue waits for a slow call whose events were set aside.
+func (s *sender) awaitsCallSetAside(l *lane) bool {
+	if l.call != nil {
+		return l.call.setAside
+	}
+	// Outdated lanes start no call until those of all routes have ended.
+	outdated, own := s.routing.outdatesLanes(len(s.lanes)), s.routeOf(l)
+	for r, c := range s.calls {
+		if c.setAside && (outdated || r == own) {
+			return true
+		}
+	}
+	return false
 }
 
 // settleAside removes from outbox_aside the events that are done, and parks the rejected ones.

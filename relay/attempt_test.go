@@ -39,3 +39,13 @@ func TestBusyBrokerIsNoFailure(t *testing.T) {
 	o := sortResults(events, []error{nil, fmt.Errorf("%w: throttled", pace.ErrBusy)})
 	require.Equal(t, outcome{acknowledged: events[:1], unsent: events[1:]}, o)
 }
+
+// The failed events are dropped. If the sender went on, later ones of their keys would overtake them.
+func TestOrderedWhenAnAnswerComesAsTheTermEnds(t *testing.T) {
+	t.Parallel()
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	s := &sender{term: &term{window: &window{}}}
+	failed := &part{lane: &lane{}, outcome: outcome{unsent: []*event{{read: &read{}}}, err: ctx.Err()}}
+	require.ErrorIs(t, s.settleCall(ctx, &call{parts: []*part{failed}}), context.Canceled)
+}

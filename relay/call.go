@@ -200,11 +200,10 @@ func (s *sender) settleCall(ctx context.Context, c *call) error {
 		return err
 	}
 	// A rejected event comes before the unsent ones of its key.
-	if err := s.setAside(ctx, append(parked, failed...)); err != nil {
+	if err := s.setAside(ctx, append(parked, failed...), failed); err != nil {
 		return err
 	}
 	s.reportParked(ctx, append(parked, parkedAside...))
-	s.planPasses(failed)
 	for _, p := range c.parts {
 		if err := s.advancePass(ctx, p); err != nil {
 			return err

@@ -77,11 +77,12 @@
 //     it asks the table about the keys of each batch.
 //
 // While a relay is active, only the sender adds to its topic's rows. Each lane sends
-// its own in passes, each a walk from the oldest row to the newest, with back-off
+// its own in passes, each a walk from its first pending row to the newest, with back-off
 // while some fail. While the whole lane is unavailable, its pass stays at one row and
 // tries only that. Parked and held rows need no pass until an operator retries or
-// discards one, which a trigger notes in outbox_unparked. An operator who parks an
-// event ends the term, so that the senders start from what is stored.
+// discards one, which a trigger notes in outbox_unparked. That pass, like a new lane's,
+// begins at the topic's oldest row. An operator who parks an event ends the term, so
+// that the senders start from what is stored.
 //
 // # The rest of a term
 //

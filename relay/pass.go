@@ -24,8 +24,8 @@ const (
 type pass struct {
 	// due is when to send the next page. It is zero while no pass is needed.
 	due time.Time
-	// next is where that page begins.
-	next int64
+	// start is where the pass began, and next where that page begins.
+	start, next int64
 	// probe makes that page a single row, to see cheaply whether the lane works again.
 	probe bool
 	// failed says that an event of this pass is still unsent, and again that an
@@ -47,13 +47,20 @@ func (s *sender) passDue(l *lane, now time.Time) bool {
 	return !l.pass.due.IsZero() && s.due(l.pass.due, now)
 }
 
-// planPasses sees to it that events which are set aside as pending get sent.
-func (s *sender) planPasses(events []*event) {
+// planPasses sees to it that events which are set aside as pending get sent. Their
+// rows all lie after from.
+//
+// A new pass begins there, and so skips what is parked or held, however much that is.
+// It misses nothing: a lane's pass ends only when it has left no row that is free to go,
+// and an operator who frees one causes a pass from the oldest row (restartPass). Nor can
+// it overtake: ReadAside frees no row whose key has one before the page.
+func (s *sender) planPasses(events []*event, from int64) {
 	for _, e := range events {
 		l := s.laneOf(e.Key)
 		if l.pass.grown = true; !l.pass.due.IsZero() {
 			continue
 		}
+		l.pass.start, l.pass.next = from, from
 		if l.pass.due = time.Now(); l.failing {
 			l.pass.due, l.pass.probe = l.pass.due.Add(s.nextPause(l)), stopsLane(l.err)
 		}
@@ -166,7 +173,11 @@ func (s *sender) advancePass(ctx context.Context, p *part) error {
 	l.pass.failed = l.pass.failed || firstUnsent != 0
 	switch {
 	case p.page.last && l.pass.failed:
-		l.pass, l.down = pass{due: time.Now().Add(s.nextPause(l))}, l.down && stopsLane(l.err)
+		start := l.pass.start
+		if l.pass.again {
+			start = 0
+		}
+		l.pass, l.down = pass{due: time.Now().Add(s.nextPause(l)), start: start, next: start}, l.down && stopsLane(l.err)
 	case p.page.last && l.pass.again:
 		l.pass = pass{due: time.Now()}
 	case p.page.last && !l.pass.grown:

@@ -9,6 +9,8 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
+	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/relay"
 )
@@ -76,6 +78,72 @@ func TestContainedNoStatementCostsMoreAsEventsAreParked(t *testing.T) {
 	// An index may be one level deeper.
 	require.Less(t, atStartOfMany, 2*atStart)
 	require.LessOrEqual(t, laterOfMany, 2*later)
+}
+
+func TestContainedLookingForAKeyReadsNoRowsOfOthers(t *testing.T) {
+	t.Parallel()
+	url := testenv.MeteredPostgres(t).URL()
+	r, keys := newRigOn(t, url), append(series("a", 100, 100), "held", "pending")
+	// The statistics know nothing of the topic "t". The keys that begin with "b" leave dead entries.
+	r.exec(`INSERT INTO {s}.outbox_aside (position, topic, key) SELECT -i, 'u', i FROM generate_series(1, 1000) AS i; ANALYZE {s}.outbox_aside`)
+	r.exec(`INSERT INTO {s}.outbox_aside (position, topic, key) SELECT i, 't', 'b' || i FROM generate_series(1, 50000) AS i;
+		INSERT INTO {s}.outbox_aside (position, topic, key, parked_at)
+		VALUES (50001, 't', 'held', now()), (50002, 't', 'held', NULL), (50003, 't', 'pending', NULL), (50004, 'u', 'a0-0', NULL);
+		DELETE FROM {s}.outbox_aside WHERE key LIKE 'b%'`)
+	for _, plans := range []string{"force_custom_plan", "force_generic_plan"} {
+		pool, costs := testenv.MeteredPool(t, url+"&plan_cache_mode="+plans)
+		found, err := outboxstore.New(pool, schema.Name(r.schema)).FirstAside(t.Context(), "t", keys)
+		require.NoError(t, err)
+		require.Equal(t, map[string]bool{"held": true, "pending": false}, found)
+		buffers, _ := asideCosts(costs.All())
+		t.Log(plans, buffers)
+		require.Positive(t, buffers)
+		require.Less(t, buffers, 6*len(keys), plans)
+	}
+}
+
+func TestContainedEventsThatFailedDoNotWaitForAWalkOverHeldOnes(t *testing.T) {
+	t.Parallel()
+	url := testenv.MeteredPostgres(t).URL()
+	for _, failure := range []error{relay.ErrPartitionUnavailable, errBroken} {
+		t.Run(failure.Error(), func(t *testing.T) {
+			t.Parallel()
+			r, held := newRigOn(t, url), series("h", 1, 1000)
+			r.commit(append(held, "a1")...)
+			r.exec(`INSERT INTO {s}.outbox_aside (position, topic, key, parked_at)
+				SELECT position, topic, key, CASE WHEN position = 1 THEN now() END FROM {s}.outbox ORDER BY position;
+				UPDATE {s}.outbox_cursor SET (mark, mark_id, newest) = (SELECT position, id, now() FROM {s}.outbox ORDER BY position DESC LIMIT 1)`)
+			pool, costs := testenv.MeteredPool(t, url)
+			r.startWith(pool, r.out, relay.Config{})
+			r.awaitCount(len(held), anyAside) // The term's first pass is over.
+			before := len(costs.All())
+
+			r.out.failWith(func(string, string) error { return failure })
+			r.commit("a2", "a3")
+			r.awaitStored()
+			attempts := r.out.failed()
+			testenv.Eventually(t, "two attempts", func() bool { return r.out.failed() >= attempts+2 })
+			r.out.failWith(nil)
+			r.await("a1", "a2", "a3")
+			for _, cost := range costs.All()[before:] {
+				if strings.Contains(cost.SQL, "outbox_aside") {
+					require.Less(t, cost.Rows, 10, cost.SQL)
+				}
+			}
+
+			// A retry still reaches the old rows, also while a later pass keeps failing.
+			r.out.failWith(func(_, name string) error {
+				if name == "a4" {
+					return errBroken
+				}
+				return nil
+			})
+			r.commit("a4", "h0-1000")
+			r.awaitStored()
+			r.exec(retryAll)
+			r.await(append(held, "h0-1000", "a1", "a2", "a3")...)
+		})
+	}
 }
 
 func TestContainedManyTopicsShareBoundedMetricsReportsAndLogs(t *testing.T) {

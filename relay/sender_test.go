@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -66,6 +68,58 @@ func TestContainedTopicThatGetsNoAnswerHoldsNoOther(t *testing.T) {
 	})
 	r.await(append(slow, "a1", "a2")...)
 	require.Len(t, r.out.all(), len(slow)+2, "an acknowledged event was sent again")
+}
+
+// growing is a cluster whose topics get a third partition once they were asked about.
+// The key "s" has a broker to itself, whose calls stall.
+type growing struct {
+	stalling
+	asked *atomic.Int64
+}
+
+func (g growing) Partitions(context.Context, string) ([]string, func(string) int, error) {
+	leaders := []string{"silent", "healthy"}
+	if g.asked.Add(1) > 1 {
+		leaders = append(leaders, "healthy")
+	}
+	return leaders, func(key string) int {
+		if key == named("", "s").Key {
+			return 0
+		}
+		return len(leaders) - 1
+	}, nil
+}
+
+func (growing) PingBrokers(context.Context) map[string]error { return nil }
+
+func (g growing) PublishBatch(ctx context.Context, topic string, messages []*message.Message) []error {
+	if messages[0].Metadata["ce_partitionkey"] == named("", "s").Key {
+		topic = "slow"
+	}
+	return g.stalling.PublishBatch(ctx, topic, messages)
+}
+
+func TestContainedTopicThatGrowsWhileABrokerIsSilentHoldsNoOther(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	out := growing{stalling{r.out, make(chan struct{})}, new(atomic.Int64)}
+	answer := sync.OnceFunc(func() { close(out.turns) })
+	defer answer()
+	r.startWith(r.pool, out, relay.Config{})
+	names := []string{"s1"}
+	r.commit(names...)
+	testenv.Eventually(t, "the relay to ask again", func() bool {
+		names = append(names, fmt.Sprint("k", len(names)))
+		r.commit(names[len(names)-1])
+		return out.asked.Load() > 1
+	})
+
+	flood := series("f", 7, 22_000) // More than the relay keeps in memory.
+	r.commit(flood...)
+	r.commitTo("other", "a1")
+	testenv.Eventually(t, "the other topic", func() bool { return slices.Contains(r.out.firsts(), "a1") })
+	answer()
+	r.await(slices.Concat(names, flood, []string{"a1"})...)
 }
 
 func TestReadyOnceTheEventsThatFailAreDiscarded(t *testing.T) {

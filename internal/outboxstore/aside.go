@@ -47,14 +47,19 @@ func (s *Store) AsideKeys(ctx context.Context, topic string, limit int) (keys []
 	return keys, err
 }
 
-// Comparing rows, not columns, leaves the planner one index. The row that it
-// finds is another key's if this one has none.
+// The scan is bounded on both sides. Otherwise, for a key without rows, it would run
+// on through the dead index entries of other keys until it found a live one.
+//
+// Only the index by key has this order, so with noSortSQL the planner has no other
+// choice. With = for BETWEEN, the index by topic would have it too, and stale
+// statistics could have all of a topic's rows read for each key.
 const firstAsideSQL = `
 	SELECT k.key, a.parked_at IS NOT NULL FROM unnest($2::text[]) AS k(key), LATERAL (
-		SELECT topic, key, parked_at FROM {schema}.outbox_aside AS a
-		WHERE (a.topic, a.key) >= ($1::text, k.key) ORDER BY a.topic, a.key, a.seq LIMIT 1
-	) AS a
-	WHERE a.topic = $1::text AND a.key = k.key`
+		SELECT parked_at FROM {schema}.outbox_aside AS a
+		WHERE a.topic = $1::text AND a.key BETWEEN k.key AND k.key ORDER BY a.key, a.seq LIMIT 1
+	) AS a`
+
+const noSortSQL = `SELECT set_config('enable_sort', 'off', true)`
 
 // FirstAside returns those of a topic's keys that have events set aside, each with
 // whether its first is parked. A failover cannot bring back those of another key.
@@ -63,6 +68,7 @@ func (s *Store) FirstAside(ctx context.Context, topic string, keys []string) (ma
 	var key string
 	var parked bool
 	return found, s.readDurable(ctx, func(b *pgx.Batch) {
+		b.Queue(noSortSQL)
 		scanEach(b.Queue(s.schema.SQL(firstAsideSQL), topic, keys), []any{&key, &parked}, func() { found[key] = parked })
 	})
 }
@@ -166,14 +172,22 @@ const setAsideSQL = `
 		SELECT position, $3::text, key, reason, CASE WHEN reason <> '' THEN now() END
 		FROM unnest($4::bigint[], $5::text[], $6::text[]) WITH ORDINALITY AS e(position, key, reason, n)
 		WHERE EXISTS (SELECT FROM in_term) ORDER BY n
-		ON CONFLICT (position) DO NOTHING
+		ON CONFLICT (position) DO NOTHING RETURNING seq
 	)
-	SELECT EXISTS (SELECT FROM in_term)`
+	SELECT EXISTS (SELECT FROM in_term), coalesce((SELECT min(seq) - 1 FROM added), 0)`
 
 // SetAside adds events to outbox_aside, in order. Each has a position, a key and
-// a reason, and is parked unless its reason is empty.
-func (l *Lease) SetAside(ctx context.Context, topic string, positions []int64, keys, reasons []string) error {
-	return l.writeInTerm(ctx, setAsideSQL, topic, positions, keys, reasons)
+// a reason, and is parked unless its reason is empty. It returns where a page begins
+// that has the first new row, or 0 if all the events were there already.
+func (l *Lease) SetAside(ctx context.Context, topic string, positions []int64, keys, reasons []string) (from int64, err error) {
+	var held bool
+	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
+		scanRow(b.Queue(l.store.schema.SQL(setAsideSQL), l.holder, l.Term, topic, positions, keys, reasons), &held, &from)
+	})
+	if err == nil && !held {
+		return 0, ErrLeaseLost
+	}
+	return from, err
 }
 
 const settleAsideSQL = `
