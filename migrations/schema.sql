@@ -104,6 +104,7 @@ CREATE FUNCTION pgonce.faulty_sequences(among text[] DEFAULT NULL::text[]) RETUR
     LANGUAGE sql STABLE SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
     SET row_security TO 'on'
+    SET enable_incremental_sort TO 'off'
     AS $$
     WITH used(name, id, last, highest) AS MATERIALIZED (
         SELECT * FROM (
@@ -111,7 +112,15 @@ CREATE FUNCTION pgonce.faulty_sequences(among text[] DEFAULT NULL::text[]) RETUR
                 greatest((SELECT max(position) FROM "pgonce".outbox), (SELECT mark FROM "pgonce".outbox_cursor))
             FROM "pgonce".outbox_position
             UNION ALL
-            SELECT 'outbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM "pgonce".outbox_aside)
+            SELECT 'outbox_aside_seq_seq', tableoid, last_value - (NOT is_called)::int, (
+                -- Each relay checks this one as it starts, so it jumps through an index from topic to topic.
+                WITH RECURSIVE newest AS (
+                    (SELECT topic, seq FROM "pgonce".outbox_aside ORDER BY topic DESC, seq DESC LIMIT 1)
+                    UNION ALL
+                    SELECT a.* FROM newest, LATERAL (
+                        SELECT topic, seq FROM "pgonce".outbox_aside WHERE topic < newest.topic ORDER BY topic DESC, seq DESC LIMIT 1) AS a
+                )
+                SELECT max(seq) FROM newest)
             FROM "pgonce".outbox_aside_seq_seq
             UNION ALL
             SELECT 'outbox_scheduled_seq_seq', tableoid, last_value - (NOT is_called)::int, (SELECT max(seq) FROM "pgonce".outbox_scheduled)
@@ -237,9 +246,10 @@ $$;
 CREATE FUNCTION pgonce.inbox_current_epoch() RETURNS TABLE(epoch bigint)
     LANGUAGE sql STABLE
     AS $$
-SELECT hashtextextended(concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric,
-    coalesce(pg_relation_filepath(to_regclass('"pgonce".inbox')), "pgonce".inbox_shard_files()),
-    (SELECT v.xmin FROM "pgonce".schema_version AS v WHERE v.version_id = 0 LIMIT 1)), 0)
+SELECT hashtextextended(
+    coalesce(pg_relation_filepath('"pgonce".inbox'), "pgonce".inbox_shard_files())
+        || coalesce((SELECT v.xmin::text FROM "pgonce".schema_version AS v WHERE v.version_id = 0 LIMIT 1), ''),
+    interval_hash_extended(pg_postmaster_start_time() - timestamptz '2000-01-01Z', 0))
 $$;
 
 CREATE FUNCTION pgonce.inbox_epoch() RETURNS bigint
@@ -289,6 +299,26 @@ CREATE FUNCTION pgonce.inbox_heads(name text) RETURNS TABLE(topic text, key text
     SELECT * FROM head
 $$;
 
+CREATE FUNCTION pgonce.inbox_key_aside(name text, of_topic text, of_key text, OUT counted_rows bigint, OUT last_tally bigint, OUT gated boolean, OUT resting boolean, OUT no_failure boolean) RETURNS record
+    LANGUAGE plpgsql STABLE
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    AS $$
+BEGIN
+    SELECT 1 + greatest(0, newest.tally - coalesce(oldest.tally, 0)), newest.tally, coalesce(oldest.waits_for <> 'key', false),
+        oldest.parked_at IS NOT NULL OR oldest.retry_at > now() + interval '1 second' OR coalesce(oldest.waits_for <> 'key', false),
+        oldest.deferred IS TRUE AND oldest.reason = ''
+    INTO counted_rows, last_tally, gated, resting, no_failure
+    FROM (SELECT a.tally, a.waits_for, a.parked_at, a.retry_at, a.deferred, a.reason FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (name, of_topic, of_key) ORDER BY a.seq LIMIT 1) AS oldest,
+        (SELECT a.tally FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (name, of_topic, of_key) ORDER BY a.seq DESC LIMIT 1) AS newest;
+END
+$$;
+
 CREATE FUNCTION pgonce.inbox_limit_idle(milliseconds bigint) RETURNS text
     LANGUAGE sql
     AS $$
@@ -296,7 +326,7 @@ CREATE FUNCTION pgonce.inbox_limit_idle(milliseconds bigint) RETURNS text
         THEN set_config('idle_in_transaction_session_timeout', milliseconds::text, true) END
 $$;
 
-CREATE FUNCTION pgonce.inbox_obstacles(name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamp with time zone[], topics text[], keys text[]) RETURNS TABLE(place bigint, rows_ahead bigint, too_old boolean, aside_since bigint)
+CREATE FUNCTION pgonce.inbox_obstacles(name text, biz_ids text[], sources text[], types text[], occurrences text[], times timestamp with time zone[], topics text[], keys text[]) RETURNS TABLE(place bigint, rows_ahead bigint, too_old boolean, aside_since bigint, gated boolean)
     LANGUAGE plpgsql
     SET enable_seqscan TO 'off'
     SET enable_bitmapscan TO 'off'
@@ -309,21 +339,24 @@ BEGIN
         PERFORM "pgonce".inbox_check_horizon(name);
     END IF;
     IF (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) > ANY (times) THEN
-        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
+        RETURN QUERY SELECT m.n, 0::bigint, true, 0::bigint, false FROM unnest(times, sources) WITH ORDINALITY AS m(time, source, n)
         WHERE m.time < (SELECT c.horizon FROM "pgonce".inbox_consumer AS c WHERE c.consumer = name) AND m.source <> '';
     END IF;
-    IF NOT EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name) THEN
-        RETURN;
+    -- In a large table this look may pass over many deleted rows, which pays only for many messages.
+    IF cardinality(keys) > 100 OR pg_relation_size('"pgonce".inbox_aside') < 1 << 20 THEN
+        IF NOT EXISTS (SELECT FROM "pgonce".inbox_aside AS a WHERE a.consumer = name) THEN
+            RETURN;
+        END IF;
     END IF;
     RETURN QUERY
-    WITH counted AS MATERIALIZED (
-        SELECT k.places, (SELECT count(*) FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key)) AS ahead
-        FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k
+    WITH waiting AS MATERIALIZED (
+        SELECT k.* FROM (SELECT m.topic, m.key, array_agg(m.n) AS places FROM unnest(topics, keys) WITH ORDINALITY AS m(topic, key, n) GROUP BY m.topic, m.key) AS k,
+            LATERAL (SELECT FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, k.topic, k.key) LIMIT 1) AS any_row
     )
-    SELECT n, c.ahead, false, 0::bigint FROM counted AS c, unnest(c.places) AS n WHERE c.ahead > 0
+    SELECT unnest(w.places), ahead.counted_rows, false, 0::bigint, ahead.gated FROM waiting AS w, "pgonce".inbox_key_aside(name, w.topic, w.key) AS ahead
     UNION ALL
     -- Concatenating to the consumer keeps this probe on the index of biz IDs.
-    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint
+    SELECT m.n, 0, false, (extract(epoch FROM a.stored_at) * 1e6)::bigint, false
     FROM unnest(biz_ids, sources, types, occurrences) WITH ORDINALITY AS m(biz_id, source, type, occurrence, n), LATERAL (
         SELECT a.stored_at FROM "pgonce".inbox_aside AS a
         WHERE (a.biz_id, a.consumer || '', a.source, a.type, a.occurrence) = (m.biz_id, name, m.source, m.type, m.occurrence) LIMIT 1
@@ -351,6 +384,30 @@ BEGIN
         INSERT INTO "pgonce".inbox_consumer (consumer) VALUES (name) ON CONFLICT DO NOTHING;
         UPDATE "pgonce".inbox_consumer AS c SET horizon = newest + interval '1 microsecond' WHERE c.consumer = name AND c.horizon <= newest;
     END IF;
+END
+$$;
+
+CREATE FUNCTION pgonce.inbox_release_next() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    AS $$
+DECLARE
+    following tid[] := ARRAY(
+        SELECT next.ctid FROM (SELECT consumer, topic, key, min(seq) AS seq FROM gone GROUP BY consumer, topic, key) AS g, LATERAL (
+            SELECT a.ctid, a.waits_for FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key) = (g.consumer, g.topic, g.key) AND a.seq > g.seq ORDER BY a.seq LIMIT 1
+        ) AS next WHERE next.waits_for = 'key');
+BEGIN
+    IF following <> '{}' THEN
+        UPDATE "pgonce".inbox_aside SET waits_for = NULL
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM "pgonce".inbox_aside WHERE ctid = ANY (following) FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN NULL;
 END
 $$;
 
@@ -387,6 +444,14 @@ BEGIN
         INSERT INTO "pgonce".inbox_archive SELECT * FROM unnest(kept);
     END IF;
 END
+$$;
+
+CREATE FUNCTION pgonce.inbox_reserve(numbers integer) RETURNS bigint
+    LANGUAGE sql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+    SELECT pg_advisory_xact_lock(hashtextextended('pgonce reserve "pgonce"', 0));
+    SELECT setval('"pgonce".inbox_aside_seq_seq', nextval('"pgonce".inbox_aside_seq_seq') + 100000 + greatest(numbers, 0)) - numbers + 1
 $$;
 
 CREATE FUNCTION pgonce.inbox_respell(encoding name, name text, its_biz_id text, its_source text, its_type text, its_occurrence text) RETURNS void
@@ -445,6 +510,44 @@ BEGIN
 END
 $$;
 
+CREATE FUNCTION pgonce.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[]) RETURNS boolean
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    AS $$
+DECLARE
+    locked tid[] := '{}';
+    one    record;
+    copies boolean := false;
+BEGIN
+    -- One by one, so that an instance that loses the first row locks none of the winner's.
+    FOR i IN 1 .. cardinality(seqs) LOOP
+        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at, a.origin INTO one FROM "pgonce".inbox_aside AS a
+        WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
+        IF NOT FOUND OR one.attempts <> after_attempts[i] OR one.parked_at IS NOT NULL OR one.retry_at > now() THEN
+            RETURN false;
+        END IF;
+        locked := array_append(locked, one.place);
+        copies := copies OR one.origin = 'reprocessed from the outbox';
+    END LOOP;
+    -- An upsert finds its row through the primary key, whatever the statistics say.
+    WITH taken AS (DELETE FROM "pgonce".inbox_aside AS a WHERE a.ctid = ANY (locked) RETURNING a.biz_id, a.source, a.type, a.occurrence)
+    INSERT INTO "pgonce".inbox (biz_id, consumer, source, type, occurrence)
+    SELECT t.biz_id, name, t.source, t.type, t.occurrence FROM (SELECT DISTINCT * FROM taken ORDER BY 1, 2, 3, 4) AS t
+    ON CONFLICT (biz_id, consumer, source, type, occurrence) DO UPDATE SET applied_at = now();
+    -- This comes after the upsert, which has locked inbox. A reprocess that stores its first
+    -- copy too late to be seen here waits for that lock, and then finds these rows applied.
+    IF copies THEN
+        RETURN true;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM "pgonce".inbox_aside AS a
+        WHERE ARRAY[a.consumer, a.topic, a.key] = ARRAY[name, of_topic, of_key] COLLATE "C"
+            AND a.origin = 'reprocessed from the outbox' AND a.seq + 0 < seqs[1]);
+END
+$$;
+
 CREATE FUNCTION pgonce.machine_row_id(id anyelement) RETURNS text
     LANGUAGE plpgsql STABLE
     SET "DateStyle" TO 'ISO, YMD'
@@ -468,6 +571,51 @@ CREATE FUNCTION pgonce.new_ulid() RETURNS text
             || ('x' || left(gen_random_uuid()::text, 8) || right(gen_random_uuid()::text, 12))::bit(80) AS bits
         OFFSET 0
     ) AS ulid, generate_series(0, 25) AS i
+$$;
+
+CREATE FUNCTION pgonce.note_history() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET enable_seqscan TO 'off'
+    AS $$
+DECLARE
+    happened text := CASE TG_OP WHEN 'UPDATE' THEN 'retried' ELSE 'failed' END;
+    who      text := CASE TG_OP WHEN 'UPDATE' THEN coalesce(nullif(current_setting('pgonce.operator', true), ''), session_user) ELSE '' END;
+    noted    "pgonce".message_history;
+BEGIN
+    IF TG_TABLE_NAME = 'inbox_aside' THEN
+        INSERT INTO "pgonce".message_history
+            (what, asked_by, since, parked, attempts, failure, consumer, biz_id, source, type, occurrence, message_id, topic, key)
+        VALUES (happened, who, coalesce(OLD.parked_at, least(OLD.retry_at, now())), OLD.parked_at IS NOT NULL, OLD.attempts,
+            left(OLD.reason, 1000), OLD.consumer, OLD.biz_id, OLD.source, OLD.type, OLD.occurrence, OLD.message_id, OLD.topic, OLD.key)
+        RETURNING * INTO noted;
+    ELSE
+        INSERT INTO "pgonce".message_history
+            (what, asked_by, since, parked, failure, consumer, biz_id, source, type, occurrence, message_id, topic, key)
+        SELECT happened, who, OLD.parked_at, true, left(OLD.reason, 1000), '', o.biz_id, o.source, o.type, o.occurrence, o.id, o.topic, o.key
+        FROM "pgonce".outbox AS o WHERE o.position = OLD.position AND o.topic <> ''
+        RETURNING * INTO noted;
+    END IF;
+    -- A script may retry a message for ever, so only the last 20 retries of a biz ID stay.
+    -- Concatenating to the consumer keeps this on the primary key.
+    IF TG_OP = 'UPDATE' THEN
+        DELETE FROM "pgonce".message_history WHERE biz_id = noted.biz_id AND id = (
+            SELECT h.id FROM "pgonce".message_history AS h
+            WHERE h.biz_id = noted.biz_id AND h.consumer || '' = noted.consumer AND h.what = 'retried'
+            ORDER BY h.noted_at DESC OFFSET 20 LIMIT 1);
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+CREATE FUNCTION pgonce.note_unparked() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+BEGIN
+    INSERT INTO "pgonce".outbox_unparked (topic) VALUES (OLD.topic) ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END
 $$;
 
 CREATE FUNCTION pgonce.occurrence_of(deliver_at timestamp with time zone, delay interval) RETURNS text
@@ -555,6 +703,34 @@ BEGIN
 END
 $_$;
 
+CREATE FUNCTION pgonce.outbox_await_position(sequences regclass[], seen bigint[], nap interval, timeout interval) RETURNS regclass[]
+    LANGUAGE plpgsql STRICT
+    AS $$
+DECLARE
+    longest  interval := least(timeout, nullif(current_setting('statement_timeout')::interval, '0') / 2);
+    deadline timestamptz := clock_timestamp() + longest;
+    seconds  float8 := date_part('epoch', least(nap, longest));
+    -- The naps are counted too, since the clock can be set back.
+    naps     integer := CASE WHEN seconds > 0 THEN ceil(date_part('epoch', longest) / seconds) ELSE 0 END;
+    moved    regclass[] := '{}';
+BEGIN
+    IF cardinality(sequences) <> cardinality(seen) OR nap < '1 millisecond' THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'pgonce: give one position for each sequence, and a nap of at least a millisecond';
+    END IF;
+    FOR taken IN 0 .. naps LOOP
+        FOR i IN 1 .. cardinality(sequences) LOOP
+            -- The value is NULL until the sequence has been used.
+            IF pg_sequence_last_value(sequences[i]) <> seen[i] THEN
+                moved := moved || sequences[i];
+            END IF;
+        END LOOP;
+        -- The nap is part of this expression, because each statement adds to an idle server's work.
+        EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
+    END LOOP;
+    RETURN moved;
+END
+$$;
+
 CREATE FUNCTION pgonce.schedule(source text, topic text, type text, payload bytea, key text DEFAULT NULL::text, biz_id text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb, deliver_at timestamp with time zone DEFAULT NULL::timestamp with time zone, delay interval DEFAULT NULL::interval, occurrence text DEFAULT NULL::text) RETURNS text
     LANGUAGE sql
     AS $$
@@ -632,6 +808,16 @@ CREATE FUNCTION pgonce.trim_space(value text) RETURNS text
         '', 'g'), 'hex'), getdatabaseencoding()) END
 $_$;
 
+CREATE TABLE pgonce.erasure (
+    id uuid DEFAULT gen_random_uuid() NOT NULL,
+    erased_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    finished boolean DEFAULT false NOT NULL,
+    key text COLLATE pg_catalog."C",
+    biz_id text COLLATE pg_catalog."C",
+    erased_by text NOT NULL,
+    reason text NOT NULL
+);
+
 CREATE TABLE pgonce.http_response (
     expires_at timestamp with time zone NOT NULL,
     id bytea NOT NULL,
@@ -693,8 +879,14 @@ CREATE TABLE pgonce.inbox_aside (
     exact bytea[] DEFAULT '{}'::bytea[] NOT NULL,
     headers bytea[] DEFAULT '{}'::bytea[] NOT NULL,
     payload bytea,
+    deferred boolean,
+    waits_for text COLLATE pg_catalog."C",
+    tally bigint,
+    restarted_at timestamp with time zone,
+    intercepted boolean,
     CONSTRAINT inbox_aside_unprovable_needs_force CHECK (((NOT unprovable) OR forced OR (parked_at IS NOT NULL)))
-);
+)
+WITH (autovacuum_vacuum_scale_factor='0.02', vacuum_index_cleanup='on');
 
 ALTER TABLE pgonce.inbox_aside ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
     SEQUENCE NAME pgonce.inbox_aside_seq_seq
@@ -740,6 +932,15 @@ CREATE TABLE pgonce.inbox_intercept (
     created_at timestamp with time zone DEFAULT now() NOT NULL
 );
 
+CREATE TABLE pgonce.inbox_limit (
+    since timestamp with time zone DEFAULT now() NOT NULL,
+    expires_at timestamp with time zone NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    setting text NOT NULL COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C"
+);
+
 CREATE TABLE pgonce.inbox_mismatch (
     noticed_at timestamp with time zone DEFAULT now() NOT NULL,
     payload_hash bigint NOT NULL,
@@ -756,6 +957,14 @@ CREATE TABLE pgonce.inbox_mismatch (
     cleared_at timestamp with time zone
 );
 
+CREATE TABLE pgonce.inbox_pause (
+    paused_at timestamp with time zone DEFAULT now() NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    type text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
+    paused_by text DEFAULT ''::text NOT NULL,
+    reason text DEFAULT ''::text NOT NULL
+);
+
 CREATE TABLE pgonce.inbox_place (
     next_offset bigint NOT NULL,
     first_offset bigint NOT NULL,
@@ -770,6 +979,15 @@ CREATE TABLE pgonce.inbox_place (
     topic_id text NOT NULL COLLATE pg_catalog."C"
 )
 WITH (fillfactor='50');
+
+CREATE TABLE pgonce.inbox_reprocess (
+    started_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    first_seq bigint NOT NULL,
+    last_seq bigint NOT NULL,
+    complete boolean DEFAULT false NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    asked_by text NOT NULL
+);
 
 CREATE TABLE pgonce.inbox_skipped (
     noticed_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
@@ -799,6 +1017,26 @@ ALTER TABLE pgonce.machine_history ALTER COLUMN seq ADD GENERATED ALWAYS AS IDEN
     NO MINVALUE
     NO MAXVALUE
     CACHE 1
+);
+
+CREATE TABLE pgonce.message_history (
+    id uuid DEFAULT gen_random_uuid() NOT NULL,
+    noted_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    since timestamp with time zone,
+    attempts integer DEFAULT 0 NOT NULL,
+    parked boolean DEFAULT false NOT NULL,
+    what text NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    biz_id text NOT NULL COLLATE pg_catalog."C",
+    source text NOT NULL COLLATE pg_catalog."C",
+    type text NOT NULL COLLATE pg_catalog."C",
+    occurrence text NOT NULL COLLATE pg_catalog."C",
+    message_id text NOT NULL COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    failure text DEFAULT ''::text NOT NULL,
+    asked_by text DEFAULT ''::text NOT NULL,
+    detail text DEFAULT ''::text NOT NULL
 );
 
 CREATE TABLE pgonce.outbox (
@@ -900,6 +1138,18 @@ CREATE TABLE pgonce.outbox_published (
     late boolean NOT NULL
 );
 
+CREATE TABLE pgonce.outbox_report (
+    only_row boolean DEFAULT true NOT NULL,
+    term bigint NOT NULL,
+    reported_at timestamp with time zone NOT NULL,
+    lease interval NOT NULL,
+    renew_every interval NOT NULL,
+    brokers_reached integer,
+    trouble jsonb NOT NULL,
+    trouble_omitted integer NOT NULL,
+    CONSTRAINT outbox_report_has_one_row CHECK (only_row)
+);
+
 CREATE TABLE pgonce.outbox_rewind (
     noticed_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
     read_up_to bigint NOT NULL,
@@ -931,6 +1181,11 @@ ALTER TABLE pgonce.outbox_scheduled ALTER COLUMN seq ADD GENERATED ALWAYS AS IDE
     CACHE 1
 );
 
+CREATE TABLE pgonce.outbox_unparked (
+    topic text NOT NULL COLLATE pg_catalog."C",
+    xid xid8 DEFAULT pg_current_xact_id() NOT NULL
+);
+
 CREATE TABLE pgonce.schema_version (
     id integer NOT NULL,
     version_id bigint NOT NULL,
@@ -960,6 +1215,9 @@ CASE
     ELSE NULL::bigint
 END;
 
+ALTER TABLE ONLY pgonce.erasure
+    ADD CONSTRAINT erasure_pkey PRIMARY KEY (id);
+
 ALTER TABLE ONLY pgonce.http_response
     ADD CONSTRAINT http_response_pkey PRIMARY KEY (id);
 
@@ -978,8 +1236,14 @@ ALTER TABLE ONLY pgonce.inbox_discarded
 ALTER TABLE ONLY pgonce.inbox_intercept
     ADD CONSTRAINT inbox_intercept_pkey PRIMARY KEY (consumer, biz_id, source, type, occurrence);
 
+ALTER TABLE ONLY pgonce.inbox_limit
+    ADD CONSTRAINT inbox_limit_pkey PRIMARY KEY (consumer, setting, topic, key);
+
 ALTER TABLE ONLY pgonce.inbox_mismatch
     ADD CONSTRAINT inbox_mismatch_pkey PRIMARY KEY (biz_id, consumer, source, type, occurrence, payload_hash);
+
+ALTER TABLE ONLY pgonce.inbox_pause
+    ADD CONSTRAINT inbox_pause_pkey PRIMARY KEY (consumer, type);
 
 ALTER TABLE ONLY pgonce.inbox
     ADD CONSTRAINT inbox_pkey PRIMARY KEY (biz_id, consumer, source, type, occurrence);
@@ -987,11 +1251,17 @@ ALTER TABLE ONLY pgonce.inbox
 ALTER TABLE ONLY pgonce.inbox_place
     ADD CONSTRAINT inbox_place_pkey PRIMARY KEY (consumer, cluster_id, consumer_group, topic, partition);
 
+ALTER TABLE ONLY pgonce.inbox_reprocess
+    ADD CONSTRAINT inbox_reprocess_pkey PRIMARY KEY (consumer);
+
 ALTER TABLE ONLY pgonce.inbox_skipped
     ADD CONSTRAINT inbox_skipped_pkey PRIMARY KEY (consumer, topic, partition, topic_id, first_offset, cause);
 
 ALTER TABLE ONLY pgonce.machine_history
     ADD CONSTRAINT machine_history_pkey PRIMARY KEY (row_id, seq);
+
+ALTER TABLE ONLY pgonce.message_history
+    ADD CONSTRAINT message_history_pkey PRIMARY KEY (biz_id, id);
 
 ALTER TABLE ONLY pgonce.outbox_aside
     ADD CONSTRAINT outbox_aside_pkey PRIMARY KEY ("position");
@@ -1014,14 +1284,22 @@ ALTER TABLE ONLY pgonce.outbox
 ALTER TABLE ONLY pgonce.outbox_published
     ADD CONSTRAINT outbox_published_pkey PRIMARY KEY (late, "position");
 
+ALTER TABLE ONLY pgonce.outbox_report
+    ADD CONSTRAINT outbox_report_pkey PRIMARY KEY (only_row);
+
 ALTER TABLE ONLY pgonce.outbox_rewind
     ADD CONSTRAINT outbox_rewind_pkey PRIMARY KEY (noticed_at);
 
 ALTER TABLE ONLY pgonce.outbox_scheduled
     ADD CONSTRAINT outbox_scheduled_pkey PRIMARY KEY (due_at, seq);
 
+ALTER TABLE ONLY pgonce.outbox_unparked
+    ADD CONSTRAINT outbox_unparked_pkey PRIMARY KEY (topic, xid);
+
 ALTER TABLE ONLY pgonce.schema_version
     ADD CONSTRAINT schema_version_pkey PRIMARY KEY (id);
+
+CREATE INDEX erasure_name ON pgonce.erasure USING btree (COALESCE(key, biz_id));
 
 CREATE INDEX http_response_expiry ON pgonce.http_response USING btree (expires_at);
 
@@ -1029,13 +1307,41 @@ CREATE INDEX http_token_expiry ON pgonce.http_token USING btree (expires_at);
 
 CREATE INDEX inbox_age ON pgonce.inbox USING btree (consumer, GREATEST(event_time, applied_at)) WHERE (GREATEST(event_time, applied_at) IS NOT NULL);
 
+CREATE INDEX inbox_aside_behind ON pgonce.inbox_aside USING btree (consumer, topic, key) WHERE (waits_for = 'key'::text);
+
 CREATE INDEX inbox_aside_biz_id ON pgonce.inbox_aside USING btree (biz_id);
+
+CREATE INDEX inbox_aside_due ON pgonce.inbox_aside USING btree (consumer, retry_at, seq) WHERE ((parked_at IS NULL) AND (waits_for IS NULL));
+
+CREATE INDEX inbox_aside_failing ON pgonce.inbox_aside USING btree (consumer) WHERE ((reason <> ''::text) AND (waits_for IS NULL));
+
+CREATE INDEX inbox_aside_gated ON pgonce.inbox_aside USING btree (consumer, waits_for) WHERE (waits_for <> 'key'::text);
+
+CREATE INDEX inbox_aside_listed_failing ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NULL) AND (reason <> ''::text));
+
+CREATE INDEX inbox_aside_listed_parked ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NOT NULL));
+
+CREATE INDEX inbox_aside_listed_waiting ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NULL));
+
+CREATE INDEX inbox_aside_reprocessed ON pgonce.inbox_aside USING btree ((ARRAY[consumer, topic, key])) WHERE (origin = 'reprocessed from the outbox'::text);
+
+CREATE INDEX inbox_discarded_age ON pgonce.inbox_discarded USING btree (consumer, discarded_at);
+
+CREATE INDEX inbox_discarded_failure ON pgonce.inbox_discarded USING btree (consumer, discarded_at) WHERE (failure <> ''::text);
 
 CREATE INDEX inbox_mismatch_cleared ON pgonce.inbox_mismatch USING btree (consumer, cleared_at) WHERE (cleared_at IS NOT NULL);
 
 CREATE INDEX inbox_mismatch_open ON pgonce.inbox_mismatch USING btree (consumer, noticed_at) WHERE (cleared_at IS NULL);
 
+CREATE INDEX message_history_age ON pgonce.message_history USING btree (consumer, noted_at);
+
 CREATE INDEX outbox_aside_key ON pgonce.outbox_aside USING btree (topic, key, seq);
+
+CREATE INDEX outbox_aside_listed_failing ON pgonce.outbox_aside USING btree (seq) WHERE ((seq > 0) AND (parked_at IS NULL) AND (reason <> ''::text));
+
+CREATE INDEX outbox_aside_listed_parked ON pgonce.outbox_aside USING btree (seq) WHERE ((seq > 0) AND (parked_at IS NOT NULL));
+
+CREATE INDEX outbox_aside_listed_waiting ON pgonce.outbox_aside USING btree (seq) WHERE ((seq > 0) AND (parked_at IS NULL));
 
 CREATE INDEX outbox_aside_parked ON pgonce.outbox_aside USING btree (topic, key) WHERE (parked_at IS NOT NULL);
 
@@ -1045,4 +1351,20 @@ CREATE INDEX outbox_biz_id ON pgonce.outbox USING btree (biz_id);
 
 CREATE INDEX outbox_created_at ON pgonce.outbox USING brin (created_at) WITH (autosummarize='on');
 
+CREATE INDEX outbox_discarded_age ON pgonce.outbox_discarded USING btree (discarded_at);
+
 CREATE INDEX outbox_scheduled_biz_id ON pgonce.outbox_scheduled USING btree (biz_id);
+
+CREATE TRIGGER inbox_release_next AFTER DELETE ON pgonce.inbox_aside REFERENCING OLD TABLE AS gone FOR EACH STATEMENT EXECUTE FUNCTION pgonce.inbox_release_next();
+
+CREATE TRIGGER note_failure AFTER DELETE ON pgonce.inbox_aside FOR EACH ROW WHEN (((old.parked_at IS NOT NULL) OR (old.attempts > 0))) EXECUTE FUNCTION pgonce.note_history();
+
+CREATE TRIGGER note_failure AFTER DELETE ON pgonce.outbox_aside FOR EACH ROW WHEN ((old.parked_at IS NOT NULL)) EXECUTE FUNCTION pgonce.note_history();
+
+CREATE TRIGGER note_retry AFTER UPDATE OF parked_at ON pgonce.inbox_aside FOR EACH ROW WHEN (((new.parked_at IS NULL) AND ((old.parked_at IS NOT NULL) OR (current_setting('pgonce.operator'::text, true) <> ''::text)))) EXECUTE FUNCTION pgonce.note_history();
+
+CREATE TRIGGER note_retry AFTER UPDATE OF parked_at ON pgonce.outbox_aside FOR EACH ROW WHEN (((new.parked_at IS NULL) AND (old.parked_at IS NOT NULL))) EXECUTE FUNCTION pgonce.note_history();
+
+CREATE TRIGGER note_unparked AFTER DELETE OR UPDATE OF parked_at ON pgonce.outbox_aside FOR EACH ROW WHEN ((old.parked_at IS NOT NULL)) EXECUTE FUNCTION pgonce.note_unparked();
+
+ALTER TABLE pgonce.outbox_aside ENABLE ALWAYS TRIGGER note_unparked;

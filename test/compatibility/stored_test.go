@@ -65,21 +65,25 @@ func TestWhatAReleaseStoredOpensWhole(t *testing.T) {
 			s := newSite(t, url)
 			require.NoError(t, migrations.Apply(t.Context(), s.pool, migrations.Config{}))
 			require.Equal(t, dump(t, server, url, "--schema-only"), fresh, "a released migration was edited: add a new one instead")
-			s.checkRecords()
+			s.checkRecords(strings.Contains(text, "pgonce.message_history"))
 			s.checkFlow()
 			s.checkFunctions()
 		})
 	}
 }
 
-// checkRecords reads what fill left.
-func (s *site) checkRecords() {
+// checkRecords reads what fill left. The first release kept no history of failures.
+func (s *site) checkRecords(withHistory bool) {
 	t := s.t
+	parked := ""
+	if withHistory {
+		parked = " parked"
+	}
 	require.Equal(t, "pending 3, scheduled 1, parked 1, held 1, gaps 1; parked 1, retrying 1, held 1", s.status())
 	for bizID, want := range map[string]string{
 		"applied":           "enqueued published applied",
-		"discarded-event":   "enqueued discarded",
-		"discarded-message": "enqueued published discarded",
+		"discarded-event":   "enqueued discarded" + parked,
+		"discarded-message": "enqueued published discarded" + parked,
 		"intercepted":       "intercepted",
 	} {
 		steps, err := s.admin.Trace(t.Context(), bizID)

@@ -1,3 +1,0 @@
--- +goose Up
-
-DROP PROCEDURE {schema}.carry_grants;
