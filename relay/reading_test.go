@@ -220,6 +220,7 @@ func TestPollCostStaysLevelUnderAHeldSnapshot(t *testing.T) {
 	require.NoError(t, err)
 
 	pool, out := testenv.Connect(t, r.pool.Config().ConnString()+"&plan_cache_mode=force_generic_plan"), &counter{}
+	began := time.Now()
 	rl := r.startWith(pool, out, relay.Config{})
 	r.awaitCount(1, "{s}.outbox_cursor WHERE revision > 0") // Its plans are made on the empty table.
 	for range 10 {
@@ -234,10 +235,15 @@ func TestPollCostStaysLevelUnderAHeldSnapshot(t *testing.T) {
 	r.awaitCount(1, fmt.Sprintf("{s}.outbox_cursor WHERE revision > %d", revision+2)) // Dozens of idle polls.
 	rl.stop()
 	pool.Close()
+	// On a slow machine, the cleanup's audit has run each minute. It reads all
+	// that autovacuum has not summarized, which here is the whole table.
+	audits := int(time.Since(began) / time.Minute)
 
 	const table = "pg_stat_user_tables WHERE relid = '{s}.outbox'::regclass AND "
 	r.awaitCount(1, table+fmt.Sprintf("idx_tup_fetch >= %d", events/50*49))
-	require.Equal(t, 1, r.count(table+fmt.Sprintf("seq_tup_read + idx_tup_fetch < %d", 2*events)), "rows were read again and again")
+	var read int
+	require.NoError(t, r.pool.QueryRow(t.Context(), r.sql("SELECT seq_tup_read + idx_tup_fetch FROM "+table+"true")).Scan(&read))
+	require.Less(t, read, (2+audits)*events, "rows were read again and again")
 	require.Equal(t, 1, r.count(table+fmt.Sprintf("idx_scan < %d", 10*events/50)), "gaps were read again and again")
 }
 

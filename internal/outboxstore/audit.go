@@ -30,9 +30,10 @@ const (
 // of rollbacks can take them all away.
 const auditStep = 20_011
 
+// A plan for min or max that was made while the outbox was empty would read all of it.
 const historyIsSmallerSQL = `
-	SELECT mark, coalesce(mark - (SELECT min(position) FROM {schema}.outbox)
-		<= greatest((SELECT max(position) FROM {schema}.outbox) - mark, $1::bigint), true)
+	SELECT mark, coalesce(mark - (SELECT position FROM {schema}.outbox ORDER BY position LIMIT 1)
+		<= greatest((SELECT position FROM {schema}.outbox ORDER BY position DESC LIMIT 1) - mark, $1::bigint), true)
 	FROM {schema}.outbox_cursor`
 
 const searchHistorySQL = `
