@@ -5,6 +5,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -23,7 +24,7 @@ const asideTopicsSQL = `
 func (s *Store) AsideTopics(ctx context.Context) (topics []string, err error) {
 	var topic string
 	_, err = s.readPrimary(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(asideTopicsSQL)), []any{&topic}, func() { topics = append(topics, topic) })
+		session.ScanEach(b.Queue(s.schema.SQL(asideTopicsSQL)), []any{&topic}, func() { topics = append(topics, topic) })
 	})
 	return topics, err
 }
@@ -42,7 +43,7 @@ const asideKeysSQL = `
 func (s *Store) AsideKeys(ctx context.Context, topic string, limit int) (keys []string, err error) {
 	var key string
 	err = s.readDurable(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(asideKeysSQL), topic, limit), []any{&key}, func() { keys = append(keys, key) })
+		session.ScanEach(b.Queue(s.schema.SQL(asideKeysSQL), topic, limit), []any{&key}, func() { keys = append(keys, key) })
 	})
 	return keys, err
 }
@@ -69,7 +70,7 @@ func (s *Store) FirstAside(ctx context.Context, topic string, keys []string) (ma
 	var parked bool
 	return found, s.readDurable(ctx, func(b *pgx.Batch) {
 		b.Queue(noSortSQL)
-		scanEach(b.Queue(s.schema.SQL(firstAsideSQL), topic, keys), []any{&key, &parked}, func() { found[key] = parked })
+		session.ScanEach(b.Queue(s.schema.SQL(firstAsideSQL), topic, keys), []any{&key, &parked}, func() { found[key] = parked })
 	})
 }
 
@@ -87,7 +88,7 @@ const takeUnparkedSQL = `
 func (l *Lease) TakeUnparked(ctx context.Context) (topics []string, err error) {
 	var topic string
 	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanEach(b.Queue(l.store.schema.SQL(takeUnparkedSQL), l.holder, l.Term), []any{&topic}, func() { topics = append(topics, topic) })
+		session.ScanEach(b.Queue(l.store.schema.SQL(takeUnparkedSQL), l.holder, l.Term), []any{&topic}, func() { topics = append(topics, topic) })
 	})
 	return topics, err
 }
@@ -137,7 +138,7 @@ func (s *Store) ReadAside(ctx context.Context, topic string, from int64, limit L
 	var free bool
 	var size, bytes, rows int
 	err := s.readDurable(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(asidePageSQL), topic, from, limit.Events), []any{&row.Seq, &row.Position, &row.Key, &free, &size}, func() {
+		session.ScanEach(b.Queue(s.schema.SQL(asidePageSQL), topic, from, limit.Events), []any{&row.Seq, &row.Position, &row.Key, &free, &size}, func() {
 			if bytes >= limit.Bytes {
 				return
 			}
@@ -159,7 +160,7 @@ const eventsAtSQL = `
 func (s *Store) EventsAt(ctx context.Context, positions []int64, each func(*wire.Event)) error {
 	var row wire.Event
 	_, err := s.readPrimary(ctx, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(eventsAtSQL), positions), row.Fields(), func() { each(&row) })
+		session.ScanEach(b.Queue(s.schema.SQL(eventsAtSQL), positions), row.Fields(), func() { each(&row) })
 	})
 	return err
 }
@@ -182,7 +183,7 @@ const setAsideSQL = `
 func (l *Lease) SetAside(ctx context.Context, topic string, positions []int64, keys, reasons []string) (from int64, err error) {
 	var held bool
 	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(l.store.schema.SQL(setAsideSQL), l.holder, l.Term, topic, positions, keys, reasons), &held, &from)
+		session.Scan(b.Queue(l.store.schema.SQL(setAsideSQL), l.holder, l.Term, topic, positions, keys, reasons), &held, &from)
 	})
 	if err == nil && !held {
 		return 0, ErrLeaseLost

@@ -60,7 +60,7 @@ const faultyOrderSQL = `
 
 // FaultySequences names the sequences, if any, that would put events out of order.
 func (s *Store) FaultySequences(ctx context.Context) (names string, err error) {
-	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(s.schema.SQL(faultyOrderSQL)), &names) })
+	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) { session.Scan(b.Queue(s.schema.SQL(faultyOrderSQL)), &names) })
 	return names, err
 }
 
@@ -97,7 +97,7 @@ func (s *Store) beginSearch(ctx context.Context, tx pgx.Tx) error {
 	var historyIsSmaller bool
 	var prepare, declare pgx.Batch
 	prepare.Queue(useIndexesSQL+`, `+session.LimitIdle, statementTimeout.Milliseconds())
-	scanRow(prepare.Queue(s.schema.SQL(historyIsSmallerSQL), auditStep), &mark, &historyIsSmaller)
+	session.Scan(prepare.Queue(s.schema.SQL(historyIsSmallerSQL), auditStep), &mark, &historyIsSmaller)
 	if err := tx.SendBatch(ctx, &prepare).Close(); err != nil {
 		return err
 	}

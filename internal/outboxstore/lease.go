@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/internal/cursor"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // ErrLeaseLost says that an operation of a [Lease] did nothing, because its term is over.
@@ -40,7 +41,7 @@ const inTerm = `in_term AS (SELECT FROM {schema}.outbox_cursor WHERE holder = $1
 func (l *Lease) writeInTerm(ctx context.Context, statement string, args ...any) error {
 	var held bool
 	err := l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(l.store.schema.SQL(statement), append([]any{l.holder, l.Term}, args...)...), &held)
+		session.Scan(b.Queue(l.store.schema.SQL(statement), append([]any{l.holder, l.Term}, args...)...), &held)
 	})
 	if err == nil && !held {
 		return ErrLeaseLost
@@ -97,10 +98,10 @@ func (s *Store) Acquire(ctx context.Context, holder string, duration time.Durati
 	var gaps []cursor.Gap
 	var g cursor.Gap
 	err := s.write(ctx, leaseTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(s.schema.SQL(sightingSQL), last.Mark),
+		session.Scan(b.Queue(s.schema.SQL(sightingSQL), last.Mark),
 			&a.Now.Server.Started, &a.Now.Xmax, &a.Now.Revision, &a.Now.Mark, &a.Now.MarkID, &a.Now.Newest, &a.IDAtLastMark)
-		scanEach(b.Queue(s.schema.SQL(acquireSQL), holder, duration.Seconds()), []any{&l.Term, &l.Revision, &l.mark, &markID}, func() {})
-		scanEach(b.Queue(s.schema.SQL(loadGapsSQL), holder), []any{&g.First, &g.Last}, func() { gaps = append(gaps, g) })
+		session.ScanEach(b.Queue(s.schema.SQL(acquireSQL), holder, duration.Seconds()), []any{&l.Term, &l.Revision, &l.mark, &markID}, func() {})
+		session.ScanEach(b.Queue(s.schema.SQL(loadGapsSQL), holder), []any{&g.First, &g.Last}, func() { gaps = append(gaps, g) })
 	})
 	if err == nil && l.Term != 0 {
 		l.server = a.Now.Server.Started
@@ -170,7 +171,7 @@ func (l *Lease) Checkpoint(ctx context.Context, p cursor.Progress, newest time.T
 	var stored bool
 	err := l.store.write(ctx, leaseTimeout, func(b *pgx.Batch) {
 		b.Queue(keepPlansSQL)
-		scanRow(b.Queue(l.store.checkpoint, l.holder, l.Term, l.Revision, l.duration.Seconds(),
+		session.Scan(b.Queue(l.store.checkpoint, l.holder, l.Term, l.Revision, l.duration.Seconds(),
 			p.Mark, p.MarkID, newest, closed, firsts, lasts, published, l.mark, l.server), &stored)
 	})
 	if err != nil {

@@ -22,7 +22,7 @@ const takeTransactionIDSQL = `SELECT pg_current_xact_id()::text::bigint`
 
 // TakeTransactionID returns the id of a transaction that begins now.
 func (s *Store) TakeTransactionID(ctx context.Context) (xid uint64, err error) {
-	err = s.write(ctx, statementTimeout, func(b *pgx.Batch) { scanRow(b.Queue(takeTransactionIDSQL), &xid) })
+	err = s.write(ctx, statementTimeout, func(b *pgx.Batch) { session.Scan(b.Queue(takeTransactionIDSQL), &xid) })
 	return xid, err
 }
 
@@ -108,7 +108,7 @@ func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func
 	var err error
 	r.Server, err = s.readPrimary(ctx, func(b *pgx.Batch) {
 		b.Queue(keepPlansSQL)
-		scanRow(b.Queue(s.readHead, l.holder, l.Term, q.Mark),
+		session.Scan(b.Queue(s.readHead, l.holder, l.Term, q.Mark),
 			&r.Snapshot.Xmin, &r.Snapshot.Xmax, &r.Snapshot.Running, &r.inTerm, &r.Revision, &r.StoredMark, &r.LastPosition, &r.IDAtMark)
 		if len(q.Gaps) > 0 {
 			firsts, lasts := make([]int64, len(q.Gaps)), make([]int64, len(q.Gaps))
@@ -157,7 +157,7 @@ const releaseDueSQL = `
 func (l *Lease) ReleaseDue(ctx context.Context, limit Limit) (released int64, err error) {
 	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
 		b.Queue(keepPlansSQL)
-		scanRow(b.Queue(l.store.schema.SQL(releaseDueSQL), l.holder, l.Term, limit.Events, limit.Bytes), &released)
+		session.Scan(b.Queue(l.store.schema.SQL(releaseDueSQL), l.holder, l.Term, limit.Events, limit.Bytes), &released)
 	})
 	return released, err
 }

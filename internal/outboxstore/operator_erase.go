@@ -12,6 +12,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -186,7 +187,7 @@ func (o Operator) eraseFromLog(ctx context.Context, e operatordb.Erasure, c *Era
 			err = o.DB.Write(ctx, func(b *pgx.Batch) {
 				b.Queue(o.DB.Schema.SQL(operatordb.LockOutCopying))
 				b.Queue(o.DB.Schema.SQL(opLockCursorSQL))
-				scanRow(b.Queue(o.DB.Schema.SQL(opEraseSQL), args), &events, &undelivered, &term)
+				session.Scan(b.Queue(o.DB.Schema.SQL(opEraseSQL), args), &events, &undelivered, &term)
 			})
 			if err != nil {
 				return err

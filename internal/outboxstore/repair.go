@@ -102,7 +102,7 @@ func (s *Store) reposition(batch *pgx.Batch, moved *int64) {
 			SELECT FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c
 			WHERE (o.position, o.topic, o.key) = (a.position, a.topic, a.key)
 				AND (o.position > c.mark OR o.created_at <= c.newest OR ` + inGap + `))`))
-	scanRow(batch.Queue(s.schema.SQL(`
+	session.Scan(batch.Queue(s.schema.SQL(`
 		WITH unread AS MATERIALIZED (
 			SELECT o.position AS old, nextval('{schema}.outbox_position') AS new
 			FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c

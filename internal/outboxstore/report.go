@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/internal/operatordb"
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Trouble is something that the active relay cannot publish to. It converts to admin.RelayTrouble.
@@ -57,7 +58,7 @@ const cutOffTermSQL = `
 // brokers do not answer, and how many do. The term is 0 if there is no such relay.
 func (s *Store) CutOffTerm(ctx context.Context, holder string) (term int64, reached int, err error) {
 	err = s.read(ctx, leaseTimeout, func(b *pgx.Batch) {
-		scanEach(b.Queue(s.schema.SQL(cutOffTermSQL), holder), []any{&term, &reached}, func() {})
+		session.ScanEach(b.Queue(s.schema.SQL(cutOffTermSQL), holder), []any{&term, &reached}, func() {})
 	})
 	return term, reached, err
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -32,7 +33,7 @@ const expiredUpToSQL = `
 // position that they show to have expired.
 func (s *Store) ExpiredUpTo(ctx context.Context, r Retention) (position int64, err error) {
 	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(s.schema.SQL(expiredUpToSQL), r.Keep.Seconds(), r.Batch.Events), &position)
+		session.Scan(b.Queue(s.schema.SQL(expiredUpToSQL), r.Keep.Seconds(), r.Batch.Events), &position)
 	})
 	return position, err
 }
@@ -75,7 +76,7 @@ const deleteExpiredSQL = `
 // there was none or the term is over.
 func (l *Lease) DeleteExpired(ctx context.Context, r Retention, after, upTo int64) (reached int64, err error) {
 	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(l.store.schema.SQL(deleteExpiredSQL), l.holder, l.Term,
+		session.Scan(b.Queue(l.store.schema.SQL(deleteExpiredSQL), l.holder, l.Term,
 			after, upTo, r.Batch.Events, r.Batch.Bytes, r.Keep.Seconds(), r.Archive), &reached)
 	})
 	return reached, err

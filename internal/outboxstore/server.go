@@ -33,7 +33,7 @@ const describeServerSQL = `
 func (s *Store) readPrimary(ctx context.Context, queue func(*pgx.Batch)) (server Server, err error) {
 	var readOnly bool
 	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
-		scanRow(b.Queue(describeServerSQL), &server.Started, &server.Synchronous, &readOnly)
+		session.Scan(b.Queue(describeServerSQL), &server.Started, &server.Synchronous, &readOnly)
 		queue(b)
 	})
 	if err == nil && readOnly {

@@ -90,16 +90,3 @@ func (s *Store) change(ctx context.Context, statement string, args ...any) (rows
 	})
 	return rows, err
 }
-
-// scanRow has a query's only row scanned into targets.
-func scanRow(query *pgx.QueuedQuery, targets ...any) {
-	query.QueryRow(func(row pgx.Row) error { return row.Scan(targets...) })
-}
-
-// scanEach has each of a query's rows scanned into targets, then calls fn.
-func scanEach(query *pgx.QueuedQuery, targets []any, fn func()) {
-	query.Query(func(rows pgx.Rows) error {
-		_, err := pgx.ForEachRow(rows, targets, func() error { fn(); return nil })
-		return err
-	})
-}
