@@ -19,7 +19,7 @@ const (
 	shortestPause = time.Millisecond
 	longestPause  = 90 * time.Millisecond
 	// During a longer pause than longestNap, PostgreSQL looks at the sequence that often.
-	longestNap = 15 * time.Millisecond
+	longestNap = 18 * time.Millisecond
 	// longestWait bounds one wait there, which holds a snapshot and a connection.
 	longestWait = 400 * time.Millisecond
 	// An idle relay still reads this often, which checks the lease and the mark.
