@@ -10,7 +10,7 @@ import (
 
 // consumer is the page with a consumer's pauses.
 func (d *dashboard) consumer(ctx context.Context, r *http.Request) (answer, error) {
-	current, _, err := d.monitor.read(ctx)
+	current, overdue, err := d.monitor.read(ctx)
 	if err != nil {
 		return answer{}, err
 	}
@@ -19,7 +19,10 @@ func (d *dashboard) consumer(ctx context.Context, r *http.Request) (answer, erro
 	if i < 0 {
 		return answer{}, problem{http.StatusNotFound, "This consumer is in none of the databases that can be read. The overview lists those that are."}
 	}
-	return answer{page: "consumer", data: all[i]}, nil
+	return answer{page: "consumer", data: struct {
+		admin.ConsumerStatus
+		Overdue bool
+	}{all[i], overdue}}, nil
 }
 
 func (d *dashboard) pause(ctx context.Context, r *http.Request) (answer, error) {

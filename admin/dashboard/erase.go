@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 
@@ -26,10 +27,15 @@ func (d *dashboard) eraseDryRun(ctx context.Context, r *http.Request) (answer, e
 }
 
 func (d *dashboard) erase(ctx context.Context, r *http.Request) (answer, error) {
-	report, err := d.admin.Erase(ctx, admin.EraseOptions{
-		Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"),
-		By: operator(r), Reason: r.PostForm.Get("reason"), Discard: r.PostForm.Get("discard") == "yes",
-	})
+	options := admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), DryRun: true}
+	if r.PostForm.Has("shown") {
+		counted, err := d.admin.Erase(ctx, options)
+		if err = cmp.Or(err, noMoreThanShown(r, counted.Undelivered())); err != nil {
+			return answer{}, err
+		}
+	}
+	options.By, options.Reason, options.Discard, options.DryRun = operator(r), r.PostForm.Get("reason"), r.PostForm.Get("discard") == "yes", false
+	report, err := d.admin.Erase(ctx, options)
 	if err != nil {
 		return answer{}, err
 	}

@@ -234,3 +234,22 @@ func TestEraseCountsFirstAndSaysWhatItCannotReach(t *testing.T) {
 	require.Regexp(t, `(?s)<h2>Erased.*Aside in inboxes<dd>1.*Kafka`, page)
 	require.Equal(t, 1, s.parked())
 }
+
+func TestAnActionForGoodTakesNoMoreThanItCounted(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	schedule := func(bizID string) {
+		s.exec(`INSERT INTO {schema}.outbox_scheduled (due_at, id, source, topic, type, key, biz_id, occurrence, content_type, payload)
+			VALUES (now() + interval '1 hour', $1, 'shop', 'orders', 'reminder', 'customer-1', $1, 'once', '', '')`, bizID)
+	}
+	handler := s.handler(s.pool, dashboard.Config{})
+	schedule("01HZZZZZZZZZZZZZZZZZZZZZZ1")
+	pages := map[string]string{"cancel": get(t, handler, "/confirm?action=cancel"), "erase": get(t, handler, "/erase?key=customer-1")}
+	schedule("01HZZZZZZZZZZZZZZZZZZZZZZ2")
+	for action, page := range pages {
+		status, again := send(handler, "POST "+target(t, page, action+`\??`), hiddenFields(page)+"reason=why&discard=yes")
+		require.Equal(t, http.StatusConflict, status, action)
+		require.Contains(t, again, "More match now")
+		require.Equal(t, 2, s.count("outbox_scheduled"))
+	}
+}

@@ -1,8 +1,11 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"net/http"
+	"slices"
+	"strconv"
 	"time"
 
 	"github.com/pgonce/pgonce/admin"
@@ -49,7 +52,9 @@ type confirmation struct {
 	// Count is of parked messages or scheduled events. More says that there may be others.
 	Count, Retrying int64
 	More            bool
-	Failures        failures
+	// Held counts the chosen messages that are, up to countedToConfirm.
+	Held     int
+	Failures failures
 	// SeenUntil is just after the last of the failures.
 	SeenUntil string
 	// Intercepted counts the chosen messages that are. Released says that a retry takes them.
@@ -94,6 +99,14 @@ func (ask *confirmation) countFailures(ctx context.Context, c choice) error {
 	if ask.Failures.Err != nil {
 		return ask.Failures.Err
 	}
+	if ask.Action == "discard-all" && ask.Retrying > 0 {
+		chosen, err := c.Admin.Parked(ctx, c.Selector, countedToConfirm)
+		if err != nil {
+			return err
+		}
+		ask.More = ask.More || len(chosen) == countedToConfirm
+		ask.Held = len(slices.DeleteFunc(chosen, func(m admin.Message) bool { return m.State != "held" }))
+	}
 	found, err := c.intercepted(ctx, countedToConfirm)
 	ask.Intercepted, ask.Released = len(found), c.Intercepted || c.ID != "" || c.BizID != "" || c.Seq != 0 // As admin.Retry has it.
 	return err
@@ -113,6 +126,15 @@ func (d *dashboard) chooseForGood(r *http.Request) (choice, error) {
 	c, err := d.choose(r.Form)
 	c.All = r.PostForm.Get("all") == "yes"
 	return c, err
+}
+
+// noMoreThanShown refuses an action that would now take more than its form has
+// counted, in the field "shown". The rest were no part of the operator's decision.
+func noMoreThanShown(r *http.Request, now int64) error {
+	if shown, _ := strconv.ParseInt(r.PostForm.Get("shown"), 10, 64); now > shown {
+		return problem{http.StatusConflict, "More match now than were counted, so nothing has changed. Check the new count, then confirm again."}
+	}
+	return nil
 }
 
 func (d *dashboard) retryAll(ctx context.Context, r *http.Request) (answer, error) {
@@ -156,6 +178,12 @@ func (d *dashboard) cancel(ctx context.Context, r *http.Request) (answer, error)
 	c, err := d.chooseForGood(r)
 	if err != nil {
 		return answer{}, err
+	}
+	if r.PostForm.Has("shown") {
+		found, err := c.Admin.Scheduled(ctx, c.Selector, "", countedToConfirm)
+		if err = cmp.Or(err, noMoreThanShown(r, int64(len(found.Messages)))); err != nil {
+			return answer{}, err
+		}
 	}
 	n, err := c.Admin.CancelScheduled(ctx, c.Selector)
 	return d.done(r, "cancelled", n, err)

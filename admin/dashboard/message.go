@@ -42,12 +42,16 @@ func (d *dashboard) message(ctx context.Context, r *http.Request) (answer, error
 
 func (d *dashboard) retry(ctx context.Context, r *http.Request) (answer, error) {
 	states := []string{"parked"}
-	if r.PostForm.Get("release") == "yes" {
+	release := r.PostForm.Get("release") == "yes"
+	if release {
 		states = append(states, "intercepted")
 	}
 	m, c, err := d.oneMessage(ctx, r, states...)
 	if err != nil {
 		return answer{}, err
+	}
+	if m.Intercepted && !release {
+		return answer{}, problem{http.StatusConflict, "This message was intercepted, and may crash its consumer again. Confirm that the cause is mended, then retry."}
 	}
 	force := r.PostForm.Get("force") == "yes"
 	if m.Unprovable && !force {

@@ -4,11 +4,16 @@ import (
 	"crypto/sha256"
 	"net/http"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 )
 
-const maxRemembered = 256
+const (
+	maxRemembered = 256
+	// After rememberFor the same form is meant anew, as when one goes back to it to pause again.
+	rememberFor = 10 * time.Second
+)
 
 // repeats lets a form that is sent twice, by a double click or a reload, act once.
 // Every form that the dashboard draws has a random field, "once". A request that
@@ -23,7 +28,7 @@ func newRepeats() *repeats {
 	return &repeats{answers: answers}
 }
 
-// do calls act, unless the request repeats one that is running or has succeeded.
+// do calls act, unless the request repeats one that is running or has just succeeded.
 func (s *repeats) do(r *http.Request, act func() (answer, error)) (answer, error) {
 	if r.PostForm.Get("once") == "" {
 		return act()
@@ -34,10 +39,15 @@ func (s *repeats) do(r *http.Request, act func() (answer, error)) (answer, error
 	if !ok {
 		first = sync.OnceValues(func() (answer, error) {
 			a, err := act()
-			if err != nil { // It may be sent again, once the cause is mended.
+			forget := func() {
 				s.mu.Lock()
 				defer s.mu.Unlock()
 				s.answers.Remove(key)
+			}
+			if err != nil {
+				forget() // It may be sent again, once the cause is mended.
+			} else {
+				time.AfterFunc(rememberFor, forget)
 			}
 			return a, err
 		})
