@@ -21,6 +21,8 @@ const (
 	maxRetryPause     = 2 * time.Second
 	pausePerTrouble   = 10 * time.Millisecond
 	longestRetryPause = 30 * time.Second
+	// A missing topic waits for a person, which may take days, so it is tried less often.
+	pausePerMissingTopic = 80 * time.Millisecond
 	// With more troubles than this, the senders share one warning every 30 s.
 	maxLoggedTroubles = 20
 )
@@ -66,8 +68,12 @@ func (s *sender) nextPause(l *lane) time.Duration {
 	if !l.failing {
 		return min(l.pause.NextBackOff(), maxRetryPause/2)
 	}
+	each := pausePerTrouble
+	if errors.Is(l.err, ErrTopicUnavailable) {
+		each = pausePerMissingTopic
+	}
 	// Without the jitter, lanes that failed together would go on trying together.
-	shared := min(time.Duration(s.troubles.count())*pausePerTrouble, longestRetryPause)
+	shared := min(time.Duration(s.troubles.count())*each, longestRetryPause)
 	return max(l.pause.NextBackOff(), shared-rand.N(shared/4+1))
 }
 
