@@ -150,11 +150,6 @@ func byteaArray(elements []string) string {
 	return string(append(text, '}'))
 }
 
-// timeOrInfinity is infinity for the zero time.
-func timeOrInfinity(t time.Time) pgtype.Timestamptz {
-	return (&Claim{Time: t}).time()
-}
-
 // CountFailingKeys counts the keys whose oldest row has failed and is not at a gate, up to most.
 func (c *Consumer) CountFailingKeys(ctx context.Context, most int) (keys int, err error) {
 	trip := indexedTrip()

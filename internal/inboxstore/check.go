@@ -85,7 +85,7 @@ func (g *Claiming) queueCheck(trip *pgx.Batch, epoch *int64) {
 		key, bizID = oldest.Key.Key, oldest.Identity.BizID
 	}
 	answers[0] = &g.obstaclesKnown // there are none
-	session.Scan(trip.Queue(leanCheck, g.consumer.name, oldest.time(), key, bizID), answers...)
+	session.Scan(trip.Queue(leanCheck, g.consumer.name, timeOrInfinity(oldest.Time), key, bizID), answers...)
 }
 
 func (g *Claiming) queueObstacles(trip *pgx.Batch) {
@@ -98,7 +98,7 @@ func (g *Claiming) queueObstacles(trip *pgx.Batch) {
 	for i, row := range g.rows {
 		m := &g.claims[row.bids[0].claim]
 		ids.add(row.bids[0].Parts)
-		times[i], topics[i], keys[i] = m.time(), m.Key.Topic, m.Key.Key
+		times[i], topics[i], keys[i] = timeOrInfinity(m.Time), m.Key.Topic, m.Key.Key
 	}
 	var place int
 	var found Finding

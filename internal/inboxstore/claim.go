@@ -131,7 +131,7 @@ func (c *Consumer) Claim(trip *pgx.Batch, claims []Claim, foreignEncoding string
 func (g *Claiming) queueOne(trip *pgx.Batch) {
 	c, row := g.consumer, &g.rows[0]
 	id, m := row.bids[0], &g.claims[row.bids[0].claim]
-	trip.Queue(c.claimOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, m.time(), m.MessageID, m.Hash).Exec(func(tag pgconn.CommandTag) error {
+	trip.Queue(c.claimOne, c.name, id.BizID, id.Source, id.Type, id.Occurrence, timeOrInfinity(m.Time), m.MessageID, m.Hash).Exec(func(tag pgconn.CommandTag) error {
 		row.inserted = tag.RowsAffected() > 0
 		return nil
 	})
@@ -148,7 +148,7 @@ func (g *Claiming) queueMany(trip *pgx.Batch) {
 	for i, row := range g.rows {
 		m := &g.claims[row.bids[0].claim]
 		ids.add(row.bids[0].Parts)
-		messageIDs[i], times[i], hashes[i] = m.MessageID, m.time(), m.Hash
+		messageIDs[i], times[i], hashes[i] = m.MessageID, timeOrInfinity(m.Time), m.Hash
 	}
 	trip.Queue(c.claimMany, c.name, ids.bizIDs, ids.sources, ids.types, ids.occurrences, times, messageIDs, hashes).Query(func(rows pgx.Rows) error {
 		for next := 0; rows.Next(); next++ {
@@ -170,12 +170,12 @@ func (g *Claiming) queueMany(trip *pgx.Batch) {
 	})
 }
 
-// time is infinity where it is unknown, so that it is never too old.
-func (m *Claim) time() pgtype.Timestamptz {
-	if m.Time.IsZero() {
+// timeOrInfinity is infinity for the zero time. So a message whose time is unknown is never too old.
+func timeOrInfinity(t time.Time) pgtype.Timestamptz {
+	if t.IsZero() {
 		return pgtype.Timestamptz{InfinityModifier: pgtype.Infinity, Valid: true}
 	}
-	return pgtype.Timestamptz{Time: m.Time.UTC(), Valid: true}
+	return pgtype.Timestamptz{Time: t.UTC(), Valid: true}
 }
 
 // Finish returns a finding for each claim. If there are duplicates, or may be

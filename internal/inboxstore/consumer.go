@@ -44,8 +44,7 @@ func ownTrip() *pgx.Batch {
 // its indexes. An incident fills that table faster than its statistics follow.
 func indexedTrip() *pgx.Batch {
 	trip := ownTrip()
-	trip.Queue(`SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-		set_config('enable_sort', 'off', true), set_config('jit', 'off', true)`)
+	trip.Queue(session.OnlyIndexScans + `, set_config('enable_sort', 'off', true), set_config('jit', 'off', true)`)
 	return trip
 }
 

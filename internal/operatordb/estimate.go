@@ -5,6 +5,8 @@ import (
 	"math"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgonce/pgonce/internal/session"
 )
 
 // Status must answer as quickly at any size. So its statements count at most
@@ -43,15 +45,12 @@ func OrEstimate(counted, cut, table, condition string) string {
 	return `greatest(` + counted + `, CASE WHEN ` + cut + ` THEN ` + Estimate(table, condition) + ` END)`
 }
 
-// Under a LIMIT, the planner may scan a table in the hope of finding enough rows
-// early, and then read all of it. A bitmap scan reads all its index entries first.
-const onlyIndexScansSQL = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)`
-
 // BoundedRow is Row for a statement that must read no more than its LIMITs allow,
-// whatever the statistics say.
+// whatever the statistics say. Under a LIMIT, the planner may scan a table in the hope of
+// finding enough rows early, and then read all of it. A bitmap scan reads all its index entries first.
 func (s DB) BoundedRow(ctx context.Context, sql string, args pgx.NamedArgs, into ...any) error {
 	return s.transact(ctx, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, onlyIndexScansSQL); err != nil {
+		if _, err := tx.Exec(ctx, session.OnlyIndexScans); err != nil {
 			return err
 		}
 		return tx.QueryRow(ctx, s.Schema.SQL(sql), args).Scan(into...)

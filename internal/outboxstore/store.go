@@ -53,7 +53,7 @@ const eventSize = `(octet_length(o.payload) + coalesce(octet_length(o.headers::t
 
 // PostgreSQL keeps the plan of a prepared statement. One that it made while a
 // table was empty would scan the whole table for good, so leave it only the indexes.
-const useIndexesSQL = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true)`
+const useIndexesSQL = session.OnlyIndexScans + `, set_config('jit', 'off', true)`
 
 // read runs the queued statements on one snapshot.
 func (s *Store) read(ctx context.Context, timeout time.Duration, queue func(*pgx.Batch)) error {

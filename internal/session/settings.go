@@ -28,3 +28,7 @@ const Pin = `SELECT set_config('client_encoding', ` + Encoding + `, true), set_c
 const LimitIdle = `CASE WHEN current_setting('idle_in_transaction_session_timeout')::interval
 		NOT BETWEEN interval '1 millisecond' AND $1::bigint * interval '1 millisecond'
 	THEN set_config('idle_in_transaction_session_timeout', $1::bigint::text, true) END`
+
+// OnlyIndexScans is a SELECT that leaves the planner only plain index scans, until the
+// transaction ends. A caller may append more settings to its list.
+const OnlyIndexScans = `SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true)`
