@@ -21,7 +21,7 @@
 //     aside.go. A row type that both return goes in internal/operatordb.
 //  2. A method of [Admin], in a file named after it. parked.go is an example of one
 //     that changes rows, and trace.go of one that reads every database.
-//  3. A command in cmd/relay or a handler in admin/dashboard, which only call that method.
+//  3. A command in internal/command or a handler in admin/dashboard, which only call that method.
 //
 // Then `make record` adds the method to the recorded API.
 package admin

@@ -19,7 +19,7 @@ const (
 	Default = "pgonce"
 	// Version is the migration that this code needs. A later one is fine, so
 	// old replicas keep running during a rolling update.
-	Version = 11
+	Version = 17
 )
 
 // ErrNotMigrated reports a schema that is missing or older than Version.

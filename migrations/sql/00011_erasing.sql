@@ -125,5 +125,3 @@ CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'EXECUTE ON FUN
 CREATE INDEX outbox_discarded_age ON {schema}.outbox_discarded (discarded_at);
 CREATE INDEX inbox_discarded_age ON {schema}.inbox_discarded (consumer, discarded_at);
 CREATE INDEX inbox_discarded_failure ON {schema}.inbox_discarded (consumer, discarded_at) WHERE failure <> '';
-
-DROP PROCEDURE {schema}.carry_grants;

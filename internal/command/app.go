@@ -1,0 +1,144 @@
+package command
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/pflag"
+
+	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
+	"github.com/pgonce/pgonce/internal/kafkaflags"
+	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/service"
+)
+
+// app is what the commands share during one execution.
+type app struct {
+	getenv         func(string) string
+	stdout, stderr io.Writer
+	// parsed is true once the command line is understood.
+	parsed bool
+
+	databaseURL, schema string
+	passwordFile        string
+	json                bool
+
+	pools []*pgxpool.Pool
+}
+
+func (a *app) bindCommon(flags *pflag.FlagSet) {
+	flags.StringVar(&a.databaseURL, "database-url", "", "the outbox's database")
+	flags.StringVar(&a.passwordFile, "database-password-file", "", "a file with that database's password, read for each new connection")
+	flags.StringVar(&a.schema, "schema", schema.Default, "the schema of pgonce's tables")
+	flags.BoolVar(&a.json, "json", false, "write JSON")
+	flagenv.Bind(flags, "database-url", "DATABASE_URL", "database-password-file", "DATABASE_PASSWORD_FILE", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
+}
+
+// openDatabase returns a new pool on the outbox's database.
+func (a *app) openDatabase(ctx context.Context) (*pgxpool.Pool, schema.Name, error) {
+	name, err := schema.Parse(a.schema)
+	if err != nil {
+		return nil, "", mistake("--schema or PGONCE_SCHEMA: %w", err)
+	}
+	pool, err := a.open(ctx, a.databaseURL)
+	if err != nil {
+		return nil, "", mistake("%w", err)
+	}
+	return pool, name, nil
+}
+
+func (a *app) open(ctx context.Context, url string) (*pgxpool.Pool, error) {
+	cfg, err := service.DatabaseConfig(url, "pgonce-relay")
+	// A consumer's database may be another team's server, which must not be sent this password.
+	if err == nil && a.passwordFile != "" && strings.TrimSpace(url) == strings.TrimSpace(a.databaseURL) {
+		err = service.UsePasswordFile(cfg, a.passwordFile)
+	}
+	if err != nil {
+		return nil, err
+	}
+	pool, err := pgxpool.NewWithConfig(ctx, cfg)
+	if err == nil {
+		a.pools = append(a.pools, pool)
+	}
+	return pool, err
+}
+
+func (a *app) close() { service.CloseDatabase(a.pools...) }
+
+// connectionFlags are the flags that tell a command about consumers and Kafka.
+type connectionFlags struct {
+	consumerURLs   []string
+	consumerSchema string
+	groups         []string
+	kafka          *kafkaflags.Flags
+	log            *slog.Logger
+}
+
+func (s *connectionFlags) bindConsumers(flags *pflag.FlagSet) {
+	flags.StringArrayVar(&s.consumerURLs, "consumer-database-url", nil, "a consumer's database, if not the outbox's; may be repeated")
+	flags.StringVar(&s.consumerSchema, "consumer-schema", "", "the schema in the consumers' databases, if it differs")
+	flagenv.Bind(flags, "consumer-database-url", "CONSUMER_DATABASE_URLS", "consumer-schema", "PGONCE_CONSUMER_SCHEMA")
+}
+
+func (s *connectionFlags) bindKafka(flags *pflag.FlagSet) {
+	s.kafka = kafkaflags.Bind(flags)
+}
+
+func (s *connectionFlags) bindGroups(flags *pflag.FlagSet) {
+	flags.StringSliceVar(&s.groups, "group", nil, "`CONSUMER=GROUP` for a consumer whose Kafka group has another name")
+	flagenv.Bind(flags, "group", "PGONCE_GROUPS")
+}
+
+// openAdmin returns an Admin with pools of its own.
+func (a *app) openAdmin(ctx context.Context, s *connectionFlags) (*admin.Admin, error) {
+	pool, name, err := a.openDatabase(ctx)
+	if err != nil {
+		return nil, err
+	}
+	cfg := admin.Config{Schema: string(name), Groups: map[string]string{}, Logger: s.log}
+	consumerSchema, err := schema.Parse(cmp.Or(s.consumerSchema, a.schema))
+	if err != nil {
+		return nil, mistake("--consumer-schema or PGONCE_CONSUMER_SCHEMA: %w", err)
+	}
+	urls := s.consumerURLs
+	if len(urls) == 0 {
+		urls = []string{a.databaseURL}
+	}
+	var seen []string
+	if consumerSchema == name {
+		seen = append(seen, strings.TrimSpace(a.databaseURL))
+	}
+	for i, url := range urls {
+		if url = strings.TrimSpace(url); slices.Contains(seen, url) || url == "" {
+			continue
+		}
+		seen = append(seen, url)
+		consumerPool, err := a.open(ctx, url)
+		if err != nil {
+			return nil, mistake("consumer database %d: %w", i+1, err)
+		}
+		cfg.Consumers = append(cfg.Consumers, admin.Database{Pool: consumerPool, Schema: string(consumerSchema)})
+	}
+	for _, pair := range s.groups {
+		consumer, group, _ := strings.Cut(pair, "=")
+		if consumer, group = strings.TrimSpace(consumer), strings.TrimSpace(group); consumer == "" || group == "" {
+			return nil, mistake("--group or PGONCE_GROUPS has %.80q: give CONSUMER=GROUP", pair)
+		}
+		cfg.Groups[consumer] = group
+	}
+	if s.kafka != nil && s.kafka.Given() {
+		kafkaConfig, err := s.kafka.Config(a.getenv)
+		if err != nil {
+			return nil, mistake("%w", err)
+		}
+		kafkaConfig.Logger = s.log
+		cfg.Kafka = &kafkaConfig
+	}
+	return admin.New(pool, cfg)
+}

@@ -1,0 +1,65 @@
+package command
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/internal/flagenv"
+	"github.com/pgonce/pgonce/internal/safe"
+)
+
+func (a *app) doctorCommand() *cobra.Command {
+	var connections connectionFlags
+	var settings admin.DoctorOptions
+	var strict bool
+	inboxRetention := duration{Duration: 90 * day, mayBeForever: true}
+	outboxRetention := duration{Duration: 7 * day, mayBeForever: true}
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check the set-up, and say how to mend it",
+		Long: `Check connections, migrations, privileges, the sequence, and each topic's
+replication, size limit and retention, report the problems that status does, and
+forecast the tables' size. It changes nothing. Run it with the relay's own
+settings. It exits 3 on an error, or with --strict on a warning.`,
+		Example: "  relay doctor --topic orders --inbox-retention 30d",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			operations, err := a.openAdmin(cmd.Context(), &connections)
+			if err != nil {
+				return err
+			}
+			settings.InboxRetention, settings.OutboxRetention = inboxRetention.Duration, outboxRetention.Duration
+			findings := operations.Doctor(cmd.Context(), settings)
+			if err := cmd.Context().Err(); err != nil {
+				return err
+			}
+			count := map[string]int{}
+			for _, f := range findings {
+				count[f.Level]++
+			}
+			err = a.print(findings, func(p page) {
+				for _, f := range findings {
+					p.linef("%s\t%s\t%s", f.Level, f.Check, f.Detail)
+					if f.Fix != "" { // As bytes, a long list of grants is not cut.
+						p.linef("\t\tfix: %s", []byte(safe.Text(f.Fix, shownPayloadBytes)))
+					}
+				}
+			})
+			if err == nil && (count["error"] > 0 || strict && count["warning"] > 0) {
+				return answerIsNo("errors: %d, warnings: %d", count["error"], count["warning"])
+			}
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&settings.Topics, "topic", nil, "also check this topic; may be repeated")
+	flags.Var(&inboxRetention, "inbox-retention", "how long claims stay, or forever, for topics with no consumer in the databases given")
+	flags.Var(&outboxRetention, "retention", "how long the relay keeps published events, or forever, for the forecast of the outbox's size")
+	flagenv.Bind(flags, "retention", "PGONCE_RETENTION")
+	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
+	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
+	connections.bindConsumers(flags)
+	connections.bindGroups(flags)
+	connections.bindKafka(flags)
+	return cmd
+}

@@ -1,0 +1,3 @@
+-- +goose Up
+
+DROP PROCEDURE {schema}.carry_grants;
