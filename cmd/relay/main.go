@@ -4,4 +4,4 @@ package main
 
 import "github.com/pgonce/pgonce/internal/command"
 
-func main() { command.Main() }
+func main() { command.Main(command.Kafka()) }

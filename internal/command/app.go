@@ -13,13 +13,13 @@ import (
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/internal/flagenv"
-	"github.com/pgonce/pgonce/internal/kafkaflags"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
 )
 
 // app is what the commands share during one execution.
 type app struct {
+	broker         Broker
 	getenv         func(string) string
 	stdout, stderr io.Writer
 	// parsed is true once the command line is understood.
@@ -29,7 +29,8 @@ type app struct {
 	passwordFile        string
 	json                bool
 
-	pools []*pgxpool.Pool
+	pools      []*pgxpool.Pool
+	publishers []Publisher
 }
 
 func (a *app) bindCommon(flags *pflag.FlagSet) {
@@ -69,14 +70,19 @@ func (a *app) open(ctx context.Context, url string) (*pgxpool.Pool, error) {
 	return pool, err
 }
 
-func (a *app) close() { service.CloseDatabase(a.pools...) }
+func (a *app) close() {
+	for _, publisher := range a.publishers {
+		_ = publisher.Close()
+	}
+	service.CloseDatabase(a.pools...)
+}
 
-// connectionFlags are the flags that tell a command about consumers and Kafka.
+// connectionFlags are the flags that tell a command about consumers and the broker.
 type connectionFlags struct {
 	consumerURLs   []string
 	consumerSchema string
 	groups         []string
-	kafka          *kafkaflags.Flags
+	broker         BrokerFlags
 	log            *slog.Logger
 }
 
@@ -84,10 +90,6 @@ func (s *connectionFlags) bindConsumers(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&s.consumerURLs, "consumer-database-url", nil, "a consumer's database, if not the outbox's; may be repeated")
 	flags.StringVar(&s.consumerSchema, "consumer-schema", "", "the schema in the consumers' databases, if it differs")
 	flagenv.Bind(flags, "consumer-database-url", "CONSUMER_DATABASE_URLS", "consumer-schema", "PGONCE_CONSUMER_SCHEMA")
-}
-
-func (s *connectionFlags) bindKafka(flags *pflag.FlagSet) {
-	s.kafka = kafkaflags.Bind(flags)
 }
 
 func (s *connectionFlags) bindGroups(flags *pflag.FlagSet) {
@@ -132,8 +134,8 @@ func (a *app) openAdmin(ctx context.Context, s *connectionFlags) (*admin.Admin, 
 		}
 		cfg.Groups[consumer] = group
 	}
-	if s.kafka != nil && s.kafka.Given() {
-		kafkaConfig, err := s.kafka.Config(a.getenv)
+	if flags, ok := s.broker.(kafkaFlags); ok && flags.Given() {
+		kafkaConfig, err := flags.Config(a.getenv)
 		if err != nil {
 			return nil, mistake("%w", err)
 		}

@@ -48,17 +48,17 @@ Exit codes:
 )
 
 // Main runs the command that the process was started with, and exits.
-func Main() {
+func Main(broker Broker) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	code := execute(ctx, os.Args[1:], os.Getenv, os.Stdout, os.Stderr)
+	code := broker.Execute(ctx, os.Args[1:], os.Getenv, os.Stdout, os.Stderr)
 	stop()
 	os.Exit(code)
 }
 
-// execute runs one command line and returns the exit code. Results go to stdout;
+// Execute runs one command line and returns the exit code. Results go to stdout;
 // logs, progress, warnings and the one line of an error go to stderr.
-func execute(ctx context.Context, args []string, getenv func(string) string, stdout, stderr io.Writer) int {
-	a := &app{getenv: getenv, stdout: stdout, stderr: stderr}
+func (b Broker) Execute(ctx context.Context, args []string, getenv func(string) string, stdout, stderr io.Writer) int {
+	a := &app{broker: b, getenv: getenv, stdout: stdout, stderr: stderr}
 	defer a.close()
 	root := a.rootCommand()
 	root.SetArgs(args)
@@ -85,8 +85,8 @@ func execute(ctx context.Context, args []string, getenv func(string) string, std
 func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "relay",
-		Short: "Publish a PostgreSQL outbox to Kafka, and operate it",
-		Example: `  export DATABASE_URL=postgres://app@localhost/shop KAFKA_BROKERS=localhost:9092
+		Short: "Publish a PostgreSQL outbox to " + a.broker.Name + ", and operate it",
+		Example: `  export DATABASE_URL=postgres://app@localhost/shop ` + a.broker.Example + `
   relay migrate
   relay run`,
 		Version:       buildInfo().Version,

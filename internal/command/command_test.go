@@ -129,7 +129,7 @@ func eachCommand(visit func(*cobra.Command)) {
 			walk(sub)
 		}
 	}
-	walk((&app{stdout: io.Discard, stderr: io.Discard}).rootCommand())
+	walk((&app{broker: Kafka(), stdout: io.Discard, stderr: io.Discard}).rootCommand())
 }
 
 func TestEveryHelpHasAnExampleAndExitCodesButNoSecret(t *testing.T) {

@@ -59,7 +59,6 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
 	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
 	connections.bindConsumers(flags)
-	connections.bindGroups(flags)
-	connections.bindKafka(flags)
+	a.bindBroker(&connections, flags)
 	return cmd
 }

@@ -68,7 +68,7 @@ func command(t *testing.T, env map[string]string, args ...string) result {
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
 	var stdout, stderr stack.Output
-	code := execute(ctx, args, func(name string) string { return env[name] }, &stdout, &stderr)
+	code := Kafka().Execute(ctx, args, func(name string) string { return env[name] }, &stdout, &stderr)
 	return result{code, stdout.String(), stderr.String()}
 }
 

@@ -53,8 +53,7 @@ Give Kafka's addresses: without them the consumer's lag is unknown, and only
 	flags.IntVar(&o.limit, "limit", 1000, "the most missing events to list; all are counted and repaired")
 	o.bind(flags)
 	o.bindConsumers(flags)
-	o.bindGroups(flags)
-	o.bindKafka(flags)
+	a.bindBroker(&o.connectionFlags, flags)
 	return cmd
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"runtime"
 	"strings"
 	"time"
@@ -16,7 +15,6 @@ import (
 	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/service"
-	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -35,14 +33,14 @@ func (a *app) runCommand() *cobra.Command {
 	o.discardRetention.mayBeForever = true
 	cmd := &cobra.Command{
 		Use:   "run",
-		Short: "Publish the outbox to Kafka until stopped",
-		Long: `Publish the outbox to Kafka until stopped. Run two or more: one is active and
+		Short: "Publish the outbox to " + a.broker.Name + " until stopped",
+		Long: `Publish the outbox to ` + a.broker.Name + ` until stopped. Run two or more: one is active and
 the others stand by. A server that is not yet up is waited for. SIGTERM hands the
 lease over and exits 0 within 10 seconds.
 
 The admin address serves /healthz, /readyz, /metrics and, at /, the dashboard.
 On any address but loopback the dashboard needs a token.`,
-		Example: `  DATABASE_URL=postgres://app@localhost/shop KAFKA_BROKERS=localhost:9092 relay run`,
+		Example: `  DATABASE_URL=postgres://app@localhost/shop ` + a.broker.Example + ` relay run`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			err := a.run(cmd.Context(), o)
@@ -65,8 +63,7 @@ On any address but loopback the dashboard needs a token.`,
 		"discard-retention", "PGONCE_DISCARD_RETENTION", "archive", "PGONCE_ARCHIVE", "log-level", "LOG_LEVEL", "log-format", "LOG_FORMAT")
 	o.dashboard.bind(flags)
 	o.bindConsumers(flags)
-	o.bindGroups(flags)
-	o.bindKafka(flags)
+	a.bindBroker(&o.connectionFlags, flags)
 	return cmd
 }
 
@@ -83,16 +80,10 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 	if err != nil {
 		return err
 	}
-	kafkaConfig, err := o.kafka.Config(a.getenv)
+	publisher, err := a.openPublisher(&o.connectionFlags)
 	if err != nil {
-		return mistake("%w", err)
+		return err
 	}
-	kafkaConfig.Logger = o.log
-	publisher, err := kafka.NewPublisher(kafkaConfig)
-	if err != nil {
-		return mistake("%w", err)
-	}
-	defer func() { _ = publisher.Close() }()
 	service.LogTelemetryErrors(o.log)
 	telemetry, err := service.NewTelemetry(ctx, "pgonce-relay")
 	if err != nil {
@@ -148,7 +139,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		if err != nil {
 			return err
 		}
-		if err := awaitKafka(ctx, o.log, publisher); err != nil {
+		if err := a.awaitBroker(ctx, o.log, publisher); err != nil {
 			return err
 		}
 		o.log.Info("started", "version", buildInfo().Version, "schema", name, "admin_addr", listener.Addr().String())
@@ -157,17 +148,4 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		return publishing.Run(ctx)
 	})
 	return group.Wait()
-}
-
-// awaitKafka keeps a relay that cannot publish from taking the lease.
-func awaitKafka(ctx context.Context, log *slog.Logger, publisher *kafka.Publisher) error {
-	var refused error
-	err := service.Await(ctx, log, "Kafka", func(ctx context.Context) error {
-		err := publisher.Ping(ctx)
-		if errors.Is(err, kafka.ErrAccessDenied) {
-			refused, err = mistake("%w", err), nil
-		}
-		return err
-	})
-	return cmp.Or(refused, err)
 }

@@ -57,8 +57,7 @@ read "about", and JSON lists them under "estimated".`,
 	cmd.Flags().BoolVar(&exact, "exact", false, "count every row instead of estimating, however long that takes")
 	cmd.Flags().BoolVar(&check, "check", false, "exit 3 if anything needs a person")
 	connections.bindConsumers(cmd.Flags())
-	connections.bindGroups(cmd.Flags())
-	connections.bindKafka(cmd.Flags())
+	a.bindBroker(&connections, cmd.Flags())
 	return cmd
 }
 
@@ -86,7 +85,7 @@ func (a *app) printStatus(s admin.Status, withOutbox bool) error {
 	return a.print(result, func(p page) {
 		p.verdict(s.Verdict)
 		if !s.Verdict.OK && a.databaseURL != strings.TrimSpace(a.getenv("DATABASE_URL")) {
-			p.linef("\nAdd the flags for databases and Kafka that you gave this command: they are left out, because they may hold secrets.")
+			p.linef("\nAdd the flags for databases and %s that you gave this command: they are left out, because they may hold secrets.", a.broker.Name)
 		}
 		if withOutbox {
 			p.outbox(s)
