@@ -103,6 +103,7 @@ type attempt struct {
 	ctx      context.Context
 	loan     *lent.Loan
 	report   *reporter
+	consumer string
 	messages []Message
 	routes   []*route // one for each message, or one batch handler for all
 	spans    spans
@@ -115,7 +116,7 @@ type outcome struct {
 }
 
 func (w *worker) newAttempt(ctx context.Context, l *lent.Loan, jobs []*job) *attempt {
-	a := &attempt{ctx: ctx, loan: l, report: w.in.report, messages: make([]Message, len(jobs))}
+	a := &attempt{ctx: ctx, loan: l, report: w.in.report, consumer: w.in.cfg.Consumer, messages: make([]Message, len(jobs))}
 	for i, j := range jobs {
 		a.messages[i] = j.Item.Message
 		a.messages[i].Attempt = j.Attempts + 1
@@ -160,6 +161,9 @@ func (a *attempt) runOne(i int) (out outcome) {
 	out.suspect = i
 	if r.many != nil {
 		out.suspect, messages = nobody, a.messages
+		ctx = batchContext(ctx, a.consumer, messages[0].Tenant)
+	} else {
+		ctx = handlerContext(ctx, a.consumer, &messages[0])
 	}
 	a.loan.StartQueueing(a.ctx, out.suspect)
 	defer a.report.announce(ctx, messages)()

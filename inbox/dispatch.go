@@ -45,7 +45,7 @@ func (d *dispatcher) add(jobs []*job) bool {
 	}
 	var previous <-chan struct{}
 	for _, j := range jobs {
-		d.scheduler.Add(j.Item.Topic, j.Item.Key, j)
+		d.scheduler.Add(j.Item.Topic, j.Item.orderKey, j)
 		if ended := j.Delivery.Done(); ended != previous && ended != nil && d.watched[ended] == nil {
 			d.watched[ended], previous = context.AfterFunc(j.Delivery, func() { d.revoke(ended) }), ended
 		}

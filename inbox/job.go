@@ -40,7 +40,7 @@ type item struct {
 func (it *item) claim() inboxstore.Claim {
 	c := inboxstore.Claim{
 		Identity: it.stored, MessageID: identity.Stored(it.ID), Time: it.Time, Hash: payloadHash(it.Payload),
-		Key: inboxstore.Key{Topic: identity.Stored(it.Topic), Key: identity.Stored(it.Key)},
+		Key: inboxstore.Key{Topic: identity.Stored(it.Topic), Key: identity.Stored(it.orderKey)},
 	}
 	// A made-up identity has no source. Its claim proves only that a record was
 	// parked, and the retry of that row goes by today's identity anyway.
@@ -54,7 +54,7 @@ func (it *item) claim() inboxstore.Claim {
 func newRow(j *job) inboxstore.NewRow {
 	it := &j.Item
 	return inboxstore.NewRow{Status: status(j), Message: inboxstore.Message{
-		Identity: identity.Parts(it.Identity), ID: it.ID, Topic: it.Topic, Key: it.Key,
+		Identity: it.parts(), ID: it.ID, Topic: it.Topic, Key: it.orderKey,
 		Time: it.Time, Headers: it.Headers, Payload: it.Payload, Origin: it.origin,
 	}}
 }

@@ -30,7 +30,7 @@ func (w *worker) reportCaps() {
 		if j.StoppedBy == state.NoCap || i > 0 && w.batch.Jobs[i-1].Key() == j.Key() {
 			continue
 		}
-		l := inboxstore.Limit{Topic: identity.Stored(j.Item.Topic), Key: identity.Stored(j.Item.Key)}
+		l := inboxstore.Limit{Topic: identity.Stored(j.Item.Topic), Key: identity.Stored(j.Item.orderKey)}
 		if j.StoppedBy == state.MaxHeldPerKey {
 			l.Setting = maxHeldPerKey
 			w.run.health.capped(fmt.Errorf("key %q of topic %q has %d held messages (Config.MaxHeldPerKey), so its partition waits: "+

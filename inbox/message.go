@@ -1,12 +1,14 @@
 package inbox
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/pgonce/pgonce/inbox/internal/identify"
 	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // Identity names a business operation. A consumer applies each identity once.
@@ -20,9 +22,16 @@ type Identity struct {
 	BizID string
 	// Occurrence tells apart the scheduled events of one operation.
 	Occurrence string
+	// Tenant is whose operation it is, if the producer named one.
+	Tenant string
 }
 
-func (id Identity) stored() identity.Parts { return identity.Parts(id).Stored() }
+// parts is the identity as it is sent, with the tenant folded into the source.
+func (id Identity) parts() identity.Parts {
+	return identity.Parts{Source: identity.Fold(id.Tenant, id.Source), Type: id.Type, BizID: id.BizID, Occurrence: id.Occurrence}
+}
+
+func (id Identity) stored() identity.Parts { return id.parts().Stored() }
 
 // Message is what a handler gets. Headers and Payload are shared with later
 // attempts, and must not be changed.
@@ -31,7 +40,7 @@ type Message struct {
 	// ID is the event's own ID, if it has one.
 	ID    string
 	Topic string
-	// Key orders the message within its topic. A record without one is keyed by its biz ID.
+	// Key orders the message within its topic and tenant. A record without one is keyed by its biz ID.
 	Key string
 	// Time is when the event happened, else the broker's timestamp, else zero.
 	Time    time.Time
@@ -41,7 +50,27 @@ type Message struct {
 	// Attempt is one more than the failures counted so far.
 	Attempt int
 
+	// Correlation is shared by an event and all that follow from it, in any
+	// service. It is the ID of the first, unless that one's producer chose another.
+	Correlation string
+	// Cause is the ID of the event whose handler enqueued this one, if any.
+	Cause string
+
+	// orderKey is Key as it is sent and stored, with the tenant folded in.
+	orderKey string
 	formerly identity.Parts // see identify.Event
+}
+
+// messageOf is an event as its handler sees it.
+func messageOf(e identify.Event) Message {
+	tenant, source := identity.Unfold(e.Identity.Source)
+	m := Message{
+		Identity: Identity{Source: source, Type: e.Identity.Type, BizID: e.Identity.BizID, Occurrence: e.Identity.Occurrence, Tenant: tenant},
+		ID:       e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time, Headers: e.Headers, Payload: e.Payload,
+		Cause: e.Headers[wire.Cause], orderKey: e.Key, formerly: e.Formerly,
+	}
+	m.Correlation = cmp.Or(identity.Typed(e.Headers[wire.Correlation]), m.storedID())
+	return m
 }
 
 // read turns a record into a message. With an error, the message has a made-up
@@ -49,16 +78,13 @@ type Message struct {
 func read(rec Record, custom func(Record) (Identity, error)) (Message, error) {
 	var adapted identify.Custom
 	if custom != nil {
-		adapted = func(r identify.Record) (identity.Parts, error) {
+		adapted = func(r identify.Record) (identity.Parts, string, error) {
 			id, err := custom(Record{Topic: r.Topic, Key: r.Key, Headers: r.Headers, Payload: r.Payload, Time: r.Time, Origin: r.Origin, notes: r.Notes})
-			return identity.Parts(id), err
+			return identity.Parts{Source: id.Source, Type: id.Type, BizID: id.BizID, Occurrence: id.Occurrence}, id.Tenant, err
 		}
 	}
 	e, err := identify.Read(rec.toIdentify(), adapted)
-	return Message{
-		Identity: Identity(e.Identity), ID: e.ID, Topic: e.Topic, Key: e.Key,
-		Time: e.Time, Headers: e.Headers, Payload: e.Payload, formerly: e.Formerly,
-	}, err
+	return messageOf(e), err
 }
 
 func payloadHash(payload []byte) int64 {

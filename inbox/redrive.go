@@ -5,6 +5,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/inbox/internal/identify"
 	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/lent"
@@ -35,10 +36,10 @@ func (w *worker) loadRows(ctx context.Context, due *job) *failure {
 func (w *worker) jobOfRow(row *inboxstore.Row, stored *inboxstore.Message) *job {
 	j := &job{}
 	w.batch.Tell(j, state.RowRead{Attempts: row.Attempts, Forced: row.Forced})
-	m := Message{
-		Identity: Identity(stored.Identity), ID: stored.ID, Topic: stored.Topic, Key: stored.Key,
+	m := messageOf(identify.Event{
+		Identity: stored.Identity, ID: stored.ID, Topic: stored.Topic, Key: stored.Key,
 		Time: stored.Time, Headers: stored.Headers, Payload: stored.Payload,
-	}
+	})
 	unclaimed := false
 	if m.Source == "" {
 		// It was parked for want of an identity, which Config.Identify may give it by now.

@@ -171,12 +171,16 @@ func (r *reporter) announce(ctx context.Context, messages []Message) (returned f
 // operator's commands take, followed by more.
 func naming(m *Message, more ...any) []any {
 	id := m.stored()
-	attrs := []any{"message_id", identity.Stored(m.ID), "biz_id", id.BizID, "source", id.Source, "type", id.Type}
+	tenant, source := identity.Unfold(id.Source)
+	attrs := []any{"message_id", identity.Stored(m.ID), "biz_id", id.BizID, "source", source, "type", id.Type}
+	if tenant != "" {
+		attrs = append(attrs, "tenant", tenant)
+	}
 	if id.Occurrence != "" {
 		attrs = append(attrs, "occurrence", id.Occurrence)
 	}
 	if m.Topic != "" {
-		attrs = append(attrs, "topic", identity.Stored(m.Topic), "key", identity.Stored(m.Key))
+		attrs = append(attrs, "topic", identity.Stored(m.Topic), "key", identity.Plain(tenant, identity.Stored(m.orderKey)))
 	}
 	return append(attrs, more...)
 }

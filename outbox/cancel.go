@@ -1,18 +1,22 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/handling"
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 )
 
-// Cancel withdraws this source's scheduled events that have event's Type and
-// BizID. If event has a DeliverAt, a Delay or an Occurrence, only that
-// occurrence goes. Other fields are ignored. For an event without a biz ID of
+// Cancel withdraws this source's scheduled events that have event's Type, BizID
+// and Tenant, whose default is the context's. If event has a DeliverAt, a Delay or
+// an Occurrence, only that occurrence goes.
+// Other fields are ignored. For an event without a biz ID of
 // its own, pass its ULID as BizID.
 //
 // inTime is true if any was still waiting: it never goes out, provided that tx
@@ -30,11 +34,12 @@ func (o *Outbox) cancel(ctx context.Context, exec outboxstore.Exec, e *Event) (b
 	if e.BizID == "" {
 		return false, errors.New("outbox: Event.BizID is empty: give the scheduled event's biz ID, or its ULID if it had none")
 	}
-	if err := e.checkIdentity(); err != nil {
+	e.Tenant, e.Key = cmp.Or(e.Tenant, handling.Tenant(ctx)), ""
+	if err := cmp.Or(e.checkIdentity(), e.checkTenant(o.source)); err != nil {
 		return false, fmt.Errorf("outbox: %w", err)
 	}
 	deliverAt, delay := e.schedule()
-	inTime, err := o.store.Cancel(ctx, exec, e.Type, e.BizID, e.Occurrence, deliverAt, delay)
+	inTime, err := o.store.Cancel(ctx, exec, identity.Fold(e.Tenant, o.source), e.Type, e.BizID, e.Occurrence, deliverAt, delay)
 	if err != nil {
 		return false, fmt.Errorf("outbox: cancel: %w", err)
 	}

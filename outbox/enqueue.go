@@ -5,15 +5,18 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/oklog/ulid/v2"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/metric"
-	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/handling"
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/telemetry"
 	"github.com/pgonce/pgonce/internal/wire"
@@ -23,7 +26,8 @@ import (
 const maxCallBytes = 128 << 20
 
 func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...Event) ([]string, error) {
-	if err := o.check(events); err != nil || len(events) == 0 {
+	events, err := o.prepare(ctx, events)
+	if err != nil || len(events) == 0 {
 		return nil, err
 	}
 	ctx, span := o.tracer.Start(ctx, "create "+events[0].Topic, trace.WithSpanKind(trace.SpanKindProducer))
@@ -31,7 +35,7 @@ func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...E
 
 	ids, rows := make([]string, len(events)), make([]outboxstore.NewEvent, len(events))
 	for i := range events {
-		rows[i] = newRow(ctx, &events[i])
+		rows[i] = o.newRow(ctx, &events[i])
 		ids[i] = rows[i].ID
 	}
 	describe(span, rows)
@@ -47,28 +51,54 @@ func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...E
 	return ids, nil
 }
 
-func (o *Outbox) check(events []Event) error {
+// prepare returns the events as they are to be stored, and checks them. The caller's stay as they are.
+func (o *Outbox) prepare(ctx context.Context, events []Event) ([]Event, error) {
+	tenant := handling.Tenant(ctx)
+	if tenant != "" || o.onEnqueue != nil {
+		events = slices.Clone(events)
+	}
 	total := 0
 	for i := range events {
-		err := events[i].check(o.maxBytes)
+		err := o.prepareOne(ctx, &events[i], tenant)
 		if err != nil && len(events) > 1 {
-			return fmt.Errorf("outbox: events[%d]: %w", i, err)
+			return nil, fmt.Errorf("outbox: events[%d]: %w", i, err)
 		} else if err != nil {
-			return fmt.Errorf("outbox: %w", err)
+			return nil, fmt.Errorf("outbox: %w", err)
 		}
 		total += len(events[i].Payload)
 	}
 	if len(events) > 1 && total > maxCallBytes {
-		return fmt.Errorf("outbox: the payloads add up to %d bytes, over the limit of %d for one call: enqueue them in several", total, maxCallBytes)
+		return nil, fmt.Errorf("outbox: the payloads add up to %d bytes, over the limit of %d for one call: enqueue them in several", total, maxCallBytes)
 	}
-	return nil
+	return events, nil
 }
 
-func newRow(ctx context.Context, e *Event) outboxstore.NewEvent {
+func (o *Outbox) prepareOne(ctx context.Context, e *Event, tenant string) error {
+	if e.Tenant == "" && tenant != "" {
+		e.Tenant = tenant
+	}
+	if o.onEnqueue != nil {
+		// The hook gets a copy, so that only those who have one pay for its escape to the heap.
+		hooked := *e
+		hooked.Headers = make(map[string]string, len(e.Headers))
+		maps.Copy(hooked.Headers, e.Headers)
+		if err := o.onEnqueue(ctx, &hooked); err != nil {
+			return fmt.Errorf("Config.OnEnqueue: %w", err)
+		}
+		*e = hooked
+	}
+	if err := e.check(o.maxBytes); err != nil {
+		return err
+	}
+	return e.checkTenant(o.source)
+}
+
+func (o *Outbox) newRow(ctx context.Context, e *Event) outboxstore.NewEvent {
 	// ulid.Make's entropy is seeded from the clock, so two processes could agree.
 	id := ulid.MustNew(ulid.Now(), rand.Reader).String()
 	r := outboxstore.NewEvent{
-		ID: id, Topic: e.Topic, Type: e.Type, Key: cmp.Or(e.Key, e.BizID, id), BizID: cmp.Or(e.BizID, id),
+		ID: id, Source: identity.Fold(e.Tenant, o.source), Key: identity.Fold(e.Tenant, cmp.Or(e.Key, e.BizID, id)),
+		Topic: e.Topic, Type: e.Type, BizID: cmp.Or(e.BizID, id),
 		ContentType: e.ContentType, Payload: e.Payload, Occurrence: e.Occurrence,
 	}
 	if r.Payload == nil {
@@ -76,8 +106,7 @@ func newRow(ctx context.Context, e *Event) outboxstore.NewEvent {
 	}
 	r.DeliverAt, r.Delay = e.schedule()
 
-	traced := trace.SpanContextFromContext(ctx).IsValid()
-	if len(e.Headers) > 0 || traced || e.Tombstone {
+	if len(e.Headers) > 0 || e.Tombstone {
 		r.Headers = make(map[string]string, len(e.Headers)+1)
 	}
 	// Of several spellings of content-type the last in byte order counts, as in SQL.
@@ -92,9 +121,7 @@ func newRow(ctx context.Context, e *Event) outboxstore.NewEvent {
 	if e.Tombstone {
 		r.Headers[wire.Tombstone] = "true"
 	}
-	if traced && r.Headers[wire.TraceParent] == "" {
-		propagation.TraceContext{}.Inject(ctx, propagation.MapCarrier(r.Headers))
-	}
+	r.Headers = addContext(ctx, r.Headers)
 	return r
 }
 

@@ -8,6 +8,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
@@ -30,6 +31,10 @@ type Event struct {
 	// apply one source, type and biz ID once, however often it is enqueued. The
 	// default is the event's own ULID.
 	BizID string
+	// Tenant is whose event it is. Two tenants' events are never duplicates of
+	// each other, and never wait for each other's keys. The default is the
+	// context's: see [WithTenant].
+	Tenant string
 
 	// Payload is any bytes, and arrives unchanged. Nil arrives as an empty value.
 	Payload []byte
@@ -117,6 +122,23 @@ func (e *Event) checkIdentity() error {
 		return err
 	}
 	return checkText("Event.Occurrence", e.Occurrence, maxNameBytes)
+}
+
+// checkTenant checks that the source and the key still fit with the tenant folded in.
+func (e *Event) checkTenant(source string) error {
+	if e.Tenant == "" {
+		return nil
+	}
+	if err := checkText("Event.Tenant", e.Tenant, maxNameBytes); err != nil {
+		return err
+	}
+	if over := len(identity.Fold(e.Tenant, source)) - maxNameBytes; over > 0 {
+		return fmt.Errorf("Event.Tenant and Config.Source are stored together, and are %d bytes over the limit of %d: shorten or hash the tenant", over, maxNameBytes)
+	}
+	if over := len(identity.Fold(e.Tenant, e.Key)) - maxKeyBytes; over > 0 {
+		return fmt.Errorf("Event.Tenant and Event.Key are stored together, and are %d bytes over the limit of %d: shorten or hash the key", over, maxKeyBytes)
+	}
+	return nil
 }
 
 func checkHeader(name, value string) error {

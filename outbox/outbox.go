@@ -21,6 +21,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/lent"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -41,6 +42,11 @@ type Config struct {
 	// MaxEventBytes limits an event's payload and headers together. The
 	// default, 1,000,000, fits a stock Kafka broker.
 	MaxEventBytes int
+	// OnEnqueue, if set, sees each event before it is checked and written, by
+	// whichever method. It may change the event, whose Headers are its own copy
+	// and never nil, but not the bytes of its payload. An error refuses the whole
+	// call, and leaves the transaction usable. Cancel does not call it.
+	OnEnqueue func(ctx context.Context, event *Event) error
 	// TracerProvider and MeterProvider default to OpenTelemetry's global ones.
 	TracerProvider trace.TracerProvider
 	MeterProvider  metric.MeterProvider
@@ -48,10 +54,12 @@ type Config struct {
 
 // Outbox enqueues the events of one source. It is safe for concurrent use.
 type Outbox struct {
-	store    *outboxstore.Producer
-	maxBytes int
-	tracer   trace.Tracer
-	enqueued metric.Int64Counter
+	store     *outboxstore.Producer
+	source    string
+	maxBytes  int
+	onEnqueue func(context.Context, *Event) error
+	tracer    trace.Tracer
+	enqueued  metric.Int64Counter
 }
 
 // SQLTx is a database/sql transaction: a *sql.Tx, or a wrapper that passes
@@ -71,6 +79,9 @@ func New(cfg Config) (*Outbox, error) {
 	if err := checkText("Config.Source", source, maxNameBytes); err != nil {
 		return nil, fmt.Errorf("outbox: %w", err)
 	}
+	if tenant, plain := identity.Unfold(source); tenant != "" {
+		return nil, fmt.Errorf("outbox: Config.Source has a tenant folded in: give %q, and the tenant in Event.Tenant", plain)
+	}
 	name, err := schema.Parse(cfg.Schema)
 	if err != nil {
 		return nil, fmt.Errorf("outbox: Config.Schema: %w", err)
@@ -84,10 +95,12 @@ func New(cfg Config) (*Outbox, error) {
 		return nil, fmt.Errorf("outbox: Config.MeterProvider: %w", err)
 	}
 	return &Outbox{
-		store:    outboxstore.NewProducer(name, source),
-		maxBytes: cmp.Or(cfg.MaxEventBytes, defaultMaxEventBytes),
-		tracer:   telemetry.Tracer(cfg.TracerProvider, "outbox"),
-		enqueued: enqueued,
+		store:     outboxstore.NewProducer(name),
+		source:    source,
+		maxBytes:  cmp.Or(cfg.MaxEventBytes, defaultMaxEventBytes),
+		tracer:    telemetry.Tracer(cfg.TracerProvider, "outbox"),
+		enqueued:  enqueued,
+		onEnqueue: cfg.OnEnqueue,
 	}, nil
 }
 

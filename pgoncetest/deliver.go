@@ -139,7 +139,7 @@ func (h *Harness) checkConsumer(ctx context.Context, consumer string) error {
 
 // storedNames returns a message's ID and identity as an inbox stores them.
 func storedNames(m inbox.Message) (names []string) {
-	for _, name := range []string{m.ID, m.Source, m.Type, m.BizID, m.Occurrence} {
+	for _, name := range []string{m.ID, identity.Fold(m.Tenant, m.Source), m.Type, m.BizID, m.Occurrence} {
 		names = append(names, identity.Stored(name))
 	}
 	return names
@@ -163,6 +163,9 @@ func (h *Harness) failures(ctx context.Context, consumer string, topics []string
 
 // record is a message as the relay would send it. Its fields overrule its headers.
 func record(m inbox.Message) inbox.Record {
+	if m.Tenant != "" {
+		m.Source, m.Key = identity.Fold(m.Tenant, m.Source), identity.Fold(m.Tenant, cmp.Or(m.Key, m.BizID))
+	}
 	headers := map[string]string{}
 	maps.Copy(headers, m.Headers)
 	headers[wire.ID], headers[wire.Source], headers[wire.Type] = m.ID, m.Source, m.Type

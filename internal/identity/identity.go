@@ -17,7 +17,7 @@ const (
 	digestPrefix = "#sha256:"
 )
 
-// Parts names a business operation. It has the fields of inbox.Identity.
+// Parts names a business operation. It is an inbox.Identity with the tenant folded into the source.
 type Parts struct{ Source, Type, BizID, Occurrence string }
 
 // Stored returns the stored form of each part.

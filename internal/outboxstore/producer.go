@@ -13,22 +13,21 @@ import (
 // Exec runs a statement in a caller's transaction, and returns how many rows it changed.
 type Exec func(ctx context.Context, statement string, args ...any) (rows int64, err error)
 
-// Producer writes the events of one source.
+// Producer writes events.
 //
 // Its statements run in the caller's transaction, whose settings are not ours to
 // change. So text travels as bytes, which client_encoding cannot alter. Only
 // insertASCII takes strings: ASCII is the same in every encoding.
 type Producer struct {
 	schema schema.Name
-	source string
 
 	insertASCII, insertOne, insertMany, cancel string
 }
 
 // NewProducer does not connect.
-func NewProducer(name schema.Name, source string) *Producer {
+func NewProducer(name schema.Name) *Producer {
 	return &Producer{
-		schema: name, source: source,
+		schema: name,
 		insertASCII: name.SQL(insertASCIISQL), insertOne: name.SQL(insertOneSQL), insertMany: name.SQL(insertManySQL), cancel: name.SQL(cancelSQL),
 	}
 }
@@ -40,6 +39,7 @@ func asText(n int) string { return fmt.Sprintf(`convert_from($%d::bytea, %s)`, n
 // Delay are SQL literals.
 type NewEvent struct {
 	ID          string            `json:"id"`
+	Source      string            `json:"source"`
 	Topic       string            `json:"topic"`
 	Type        string            `json:"type"`
 	Key         string            `json:"key"`
@@ -61,8 +61,8 @@ var insertOneSQL = insertInto + fmt.Sprintf(`VALUES ($1, %s, $3, %s, %s, %s, %s,
 
 var insertManySQL = `
 	WITH event AS (
-		SELECT ` + asText(1) + ` AS source, * FROM ROWS FROM (json_to_recordset(` + asText(2) + `::json) AS (
-			id text, topic text, type text, key text, biz_id text, content_type text, headers jsonb,
+		SELECT * FROM ROWS FROM (json_to_recordset(` + asText(1) + `::json) AS (
+			id text, source text, topic text, type text, key text, biz_id text, content_type text, headers jsonb,
 			payload text, deliver_at timestamptz, delay interval, occurrence text)) WITH ORDINALITY
 	), later AS (
 		INSERT INTO {schema}.outbox_scheduled
@@ -85,7 +85,7 @@ func (p *Producer) Insert(ctx context.Context, exec Exec, events []NewEvent) err
 	if err != nil {
 		return err
 	}
-	_, err = exec(ctx, p.insertMany, []byte(p.source), encoded)
+	_, err = exec(ctx, p.insertMany, encoded)
 	return p.schema.Explain(err)
 }
 
@@ -99,7 +99,7 @@ func (p *Producer) insertSingle(ctx context.Context, exec Exec, e *NewEvent) err
 		headers = string(encoded)
 	}
 	statement, param := p.insertASCII, func(s string) any { return s }
-	if !ascii(p.source, e.Type, e.Key, e.BizID, e.ContentType, headers) {
+	if !ascii(e.Source, e.Type, e.Key, e.BizID, e.ContentType, headers) {
 		statement, param = p.insertOne, func(s string) any { return []byte(s) }
 	}
 	var headersOrNull any
@@ -107,7 +107,7 @@ func (p *Producer) insertSingle(ctx context.Context, exec Exec, e *NewEvent) err
 		headersOrNull = param(headers)
 	}
 	_, err := exec(ctx, statement,
-		e.ID, param(p.source), e.Topic, param(e.Type), param(e.Key), param(e.BizID), param(e.ContentType), headersOrNull, e.Payload)
+		e.ID, param(e.Source), e.Topic, param(e.Type), param(e.Key), param(e.BizID), param(e.ContentType), headersOrNull, e.Payload)
 	return err
 }
 
@@ -127,9 +127,9 @@ var cancelSQL = `
 	SELECT 1 WHERE {schema}.cancel(` + asText(1) + `, ` + asText(2) + `, ` + asText(3) + `,
 		coalesce(nullif(` + asText(4) + `, ''), {schema}.occurrence_of($5::text::timestamptz, $6::text::interval)))`
 
-// Cancel withdraws the scheduled events of a type and biz ID, and reports whether
+// Cancel withdraws the scheduled events of a source, type and biz ID, and reports whether
 // any was still waiting. An occurrence, a time or a delay narrows it to that one.
-func (p *Producer) Cancel(ctx context.Context, exec Exec, eventType, bizID, occurrence string, deliverAt, delay *string) (inTime bool, err error) {
-	rows, err := exec(ctx, p.cancel, []byte(p.source), []byte(eventType), []byte(bizID), []byte(occurrence), deliverAt, delay)
+func (p *Producer) Cancel(ctx context.Context, exec Exec, source, eventType, bizID, occurrence string, deliverAt, delay *string) (inTime bool, err error) {
+	rows, err := exec(ctx, p.cancel, []byte(source), []byte(eventType), []byte(bizID), []byte(occurrence), deliverAt, delay)
 	return rows > 0, p.schema.Explain(err)
 }

@@ -29,6 +29,19 @@ const (
 	WatermillID = "_watermill_message_uuid"
 )
 
+// The headers that carry context from an event to its follow-ups. They are stored
+// among the user's headers and are not Reserved, so every relay passes them on.
+const (
+	// Correlation is the ID of the event that began a chain. That event has none.
+	Correlation = "pgonce_correlation"
+	// Cause is the ID of the event whose handler enqueued this one.
+	Cause = "pgonce_cause"
+	// Baggage is OpenTelemetry's, in the W3C's format and within its limits.
+	Baggage           = "pgonce_baggage"
+	MaxBaggageBytes   = 8192
+	MaxBaggageMembers = 64
+)
+
 // Tombstone is stored among the headers of an event that has no value, beside an
 // empty payload, and is not sent. Unlike a column it survives the programs that
 // know nothing of tombstones, when they release, archive or replay the event.

@@ -38,7 +38,7 @@ type Notes struct {
 }
 
 // Custom is inbox.Config.Identify. It may be nil.
-type Custom func(Record) (identity.Parts, error)
+type Custom func(Record) (id identity.Parts, tenant string, err error)
 
 // Event is what a record turns out to be. See inbox.Message for its fields.
 type Event struct {
@@ -86,6 +86,10 @@ func readOnce(rec Record, custom Custom) (Event, error) {
 	// overtake the rows that an earlier release has set aside under this one.
 	if m.Key = rec.Key; m.Key == "" {
 		m.Key = cmp.Or(rec.Headers[wire.Key], m.Identity.BizID)
+	}
+	// A producer that names a tenant folds it into the key too. Config.Identify cannot.
+	if tenant, _ := identity.Unfold(id.Source); tenant != "" && tenant != sentTenant(rec) {
+		m.Key = identity.Fold(tenant, identity.Plain(sentTenant(rec), m.Key))
 	}
 	return m, err
 }

@@ -53,13 +53,14 @@ func (rec Record) PlainHeaders() map[string]string {
 }
 
 func identityOf(rec Record, custom Custom) (id identity.Parts, err error) {
+	var tenant string
 	if custom != nil {
 		defer func() {
 			if cause := recover(); cause != nil {
 				err = fmt.Errorf("Config.Identify: %w", detach.Panicked(cause))
 			}
 		}()
-		if id, err = custom(rec); err != nil {
+		if id, tenant, err = custom(rec); err != nil {
 			return id, fmt.Errorf("Config.Identify: %w", err)
 		}
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, rec.Topic)
@@ -70,7 +71,19 @@ func identityOf(rec Record, custom Custom) (id identity.Parts, err error) {
 	if id.Source == "" || id.Type == "" || id.BizID == "" {
 		return id, ErrNoIdentity
 	}
+	if custom != nil {
+		// Config.Identify may name a tenant. If it only replaces the source, the
+		// producer's tenant stays, or two tenants' events would pass for duplicates.
+		inSource, source := identity.Unfold(id.Source)
+		id.Source = identity.Fold(cmp.Or(tenant, inSource, sentTenant(rec)), source)
+	}
 	return id, nil
+}
+
+// sentTenant is the tenant that a record's producer gave it.
+func sentTenant(rec Record) string {
+	tenant, _ := identity.Unfold(rec.PlainHeaders()[wire.Source])
+	return tenant
 }
 
 // usualIdentity reads a binary CloudEvent, else a message from Watermill, else

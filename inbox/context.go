@@ -1,0 +1,47 @@
+package inbox
+
+import (
+	"cmp"
+	"context"
+
+	"go.opentelemetry.io/otel/baggage"
+
+	"github.com/pgonce/pgonce/internal/handling"
+	"github.com/pgonce/pgonce/internal/identity"
+	"github.com/pgonce/pgonce/internal/wire"
+)
+
+// CausedBy names the message that a batch handler is acting on. Events that are
+// enqueued under the returned context carry m's correlation, tenant and baggage,
+// and m as their cause. The context of any other handler names its message already.
+func CausedBy(ctx context.Context, m Message) context.Context {
+	return handling.CausedBy(withBaggage(ctx, &m), m.asCause())
+}
+
+// handlerContext is the context for one attempt at one message.
+func handlerContext(ctx context.Context, consumer string, m *Message) context.Context {
+	return handling.Start(withBaggage(ctx, m), &handling.Call{Consumer: consumer, Message: m.asCause()})
+}
+
+// batchContext is the context for one attempt at a batch, which has one tenant.
+func batchContext(ctx context.Context, consumer, tenant string) context.Context {
+	return handling.Start(ctx, &handling.Call{Consumer: consumer, Message: handling.Message{Tenant: tenant}, Batch: true})
+}
+
+func (m *Message) asCause() handling.Message {
+	id := m.storedID()
+	return handling.Message{Identity: m.parts(), ID: id, Correlation: cmp.Or(identity.Typed(m.Correlation), id), Tenant: m.Tenant}
+}
+
+// storedID is what follow-up events call m. Another producer's ID may be any bytes.
+func (m *Message) storedID() string { return identity.Stored(cmp.Or(m.ID, m.BizID)) }
+
+// withBaggage leaves out what is malformed or too long: baggage never fails a message.
+func withBaggage(ctx context.Context, m *Message) context.Context {
+	header := m.Headers[wire.Baggage]
+	if header == "" || len(header) > wire.MaxBaggageBytes {
+		return ctx
+	}
+	bag, _ := baggage.Parse(header)
+	return baggage.ContextWithBaggage(ctx, bag)
+}
