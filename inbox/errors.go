@@ -37,6 +37,9 @@ type retryAfterError struct {
 
 func (e *retryAfterError) Unwrap() error { return e.error }
 
+// RetryAfter lets other packages recognize the error.
+func (e *retryAfterError) RetryAfter() time.Duration { return e.delay }
+
 var (
 	errTimeout  = errors.New("the handler ran past Config.Timeout")
 	errStopping = errors.New("the inbox is stopping")
