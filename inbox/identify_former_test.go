@@ -30,7 +30,7 @@ func TestIdentityTodayAndAsReleased(t *testing.T) {
 	inEnvelope := func(text string) string {
 		return `{"schema":{"type":"string","optional":false},"payload":"` + text + `"}`
 	}
-	event, debezium := Identity{"shop", "placed", "e1", ""}, Identity{"orders", "placed", "d", ""}
+	event, debezium := identityOf("shop", "placed", "e1", ""), identityOf("orders", "placed", "d", "")
 	for name, c := range map[string]struct {
 		rec            Record
 		identify       func(Record) (Identity, error)
@@ -38,44 +38,44 @@ func TestIdentityTodayAndAsReleased(t *testing.T) {
 	}{
 		"Spring": {
 			rec:  recordOf("1", wire.Source, `"shop"`, wire.Type, "placed", wire.ID, `"e\u0031"`, "spring_json_header_types", listed),
-			want: event, formerly: Identity{`"shop"`, "placed", `"e\u0031"`, ""},
+			want: event, formerly: identityOf(`"shop"`, "placed", `"e\u0031"`, ""),
 		},
 		"Spring, by a header": {
 			rec: recordOf("1", "Event-ID", `"h"`, "spring_json_header_types", `{"Event-ID":"java.util.UUID"}`), identify: IdentifyBy("", nil, Header("event-id")),
-			want: Identity{"orders", "orders", "h", ""}, formerly: Identity{"orders", "orders", `"h"`, ""},
+			want: identityOf("orders", "orders", "h", ""), formerly: identityOf("orders", "orders", `"h"`, ""),
 		},
 		"Spring, without quotes": {rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", "spring_json_header_types", listed), want: event},
 		"quotes that are not listed": {
-			rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", wire.BizID, `"b"`, "id", `"d"`, "spring_json_header_types", listed), want: Identity{"shop", "placed", `"b"`, ""},
+			rec: recordOf("1", wire.Source, "shop", wire.Type, "placed", wire.ID, "e1", wire.BizID, `"b"`, "id", `"d"`, "spring_json_header_types", listed), want: identityOf("shop", "placed", `"b"`, ""),
 		},
-		"a broken list": {rec: recordOf("1", wire.Source, `"s"`, wire.Type, "t", wire.ID, "e", "spring_json_header_types", "{"), want: Identity{`"s"`, "t", "e", ""}},
+		"a broken list": {rec: recordOf("1", wire.Source, `"s"`, wire.Type, "t", wire.ID, "e", "spring_json_header_types", "{"), want: identityOf(`"s"`, "t", "e", "")},
 		"Connect's headers": {
-			rec: recordOf("1", "id", `"d"`, "type", `"placed"`), want: debezium, formerly: Identity{"orders", `"placed"`, `"d"`, ""},
+			rec: recordOf("1", "id", `"d"`, "type", `"placed"`), want: debezium, formerly: identityOf("orders", `"placed"`, `"d"`, ""),
 		},
 		"Connect's headers with schemas": {
-			rec: recordOf("1", "id", inEnvelope("d"), "type", inEnvelope("placed")), want: debezium, formerly: Identity{"orders", inEnvelope("placed"), inEnvelope("d"), ""},
+			rec: recordOf("1", "id", inEnvelope("d"), "type", inEnvelope("placed")), want: debezium, formerly: identityOf("orders", inEnvelope("placed"), inEnvelope("d"), ""),
 		},
 		"Connect's value": {rec: recordOf(defaultOrder, "id", "d", "type", "placed"), want: debezium},
 		"a field that was out of reach": {
 			rec: recordOf(frame+plainOrder, "id", "d", "type", "placed"), identify: IdentifyBy("", nil, JSONField("sku")),
-			want: Identity{"orders", "orders", "A", ""}, formerly: debezium,
+			want: identityOf("orders", "orders", "A", ""), formerly: debezium,
 		},
 		"a structured event that was taken whole": {
 			rec:  recordOf(byteOrderMark+envelope(`,"data":1`), wire.ContentType, structuredType, wire.WatermillID, "u"),
-			want: event, formerly: Identity{"orders", "orders", "u", ""},
+			want: event, formerly: identityOf("orders", "orders", "u", ""),
 		},
 		"a key that was out of reach": {
 			rec: viaMarshaler("orders"), identify: IdentifyBy("", nil, RecordKey),
-			want: Identity{"orders", "orders", "k\xff&", ""}, formerly: Identity{"orders", "orders", "u", ""},
+			want: identityOf("orders", "orders", "k\xff&", ""), formerly: identityOf("orders", "orders", "u", ""),
 		},
-		"a key from another topic": {rec: viaMarshaler("other"), identify: IdentifyBy("", nil, RecordKey), want: Identity{"orders", "orders", "u", ""}},
+		"a key from another topic": {rec: viaMarshaler("other"), identify: IdentifyBy("", nil, RecordKey), want: identityOf("orders", "orders", "u", "")},
 		"our tombstone":            {rec: tombstoneOf(wire.Source, "shop", wire.Type, "placed", wire.ID, "e1"), want: event},
-		"Debezium's tombstone":     {rec: tombstoneOf("id", "d", "type", "placed"), want: Identity{"orders", "placed", "d", "tombstone"}, formerly: debezium},
+		"Debezium's tombstone":     {rec: tombstoneOf("id", "d", "type", "placed"), want: identityOf("orders", "placed", "d", "tombstone"), formerly: debezium},
 	} {
 		m, err := read(c.rec, c.identify)
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, m.Identity, name)
-		assert.Equal(t, c.formerly, Identity(m.formerly), name)
+		assert.Equal(t, c.formerly.parts(), m.formerly, name)
 		assert.Equal(t, c.rec.Payload, m.Payload, name)
 		assert.Equal(t, c.rec.Headers, m.Headers, name)
 	}
@@ -87,7 +87,7 @@ func TestStructuredEventIsReadInEachWrapping(t *testing.T) {
 		for _, headers := range [][]string{nil, {wire.ContentType, structuredType}, {wire.ContentType, structuredType, wire.WatermillID, "u"}} {
 			m, err := read(recordOf(payload, headers...), nil)
 			require.NoError(t, err, name)
-			assert.Equal(t, Identity{"shop", "placed", "e1", ""}, m.Identity, name)
+			assert.Equal(t, identityOf("shop", "placed", "e1", ""), m.Identity, name)
 			got, err := decodeMessage(JSON[order], &m)
 			require.NoError(t, err, name)
 			assert.Equal(t, order{"A", 2}, got, name)
@@ -104,7 +104,7 @@ func TestTombstoneWithoutHeadersIsKnownByItsPlace(t *testing.T) {
 	for _, identify := range []func(Record) (Identity, error){nil, IdentifyBy("shop", JSONField("type"), JSONField("id"))} {
 		first, err := read(rec, identify)
 		require.NoError(t, err)
-		require.Equal(t, Identity{BizID: first.BizID}, Identity(first.formerly))
+		require.Equal(t, Identity{BizID: first.BizID}.parts(), first.formerly)
 		again, _ := read(rec, identify)
 		require.Equal(t, first.Identity, again.Identity)
 		later := rec

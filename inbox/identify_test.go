@@ -34,31 +34,31 @@ func structured(more string) Record {
 
 func TestIdentityIsFoundInTheRecordsOfOtherProducers(t *testing.T) {
 	t.Parallel()
-	event := Identity{"shop", "placed", "e1", ""}
+	event := identityOf("shop", "placed", "e1", "")
 	binary := []string{wire.Source, "shop", wire.Type, "placed", wire.ID, "e1"}
 	for name, c := range map[string]struct {
 		rec     Record
 		want    Identity
 		payload string
 	}{
-		"watermill":          {recordOf("1", wire.WatermillID, "u", "id", "entity"), Identity{"orders", "orders", "u", ""}, "1"},
-		"watermill cqrs":     {recordOf("1", wire.WatermillID, "u", "name", "Placed"), Identity{"orders", "Placed", "u", ""}, "1"},
-		"watermill, biz ID":  {recordOf("1", wire.WatermillID, "u", wire.BizID, "b"), Identity{"orders", "orders", "b", ""}, "1"},
-		"debezium":           {recordOf("1", "id", "d"), Identity{"orders", "orders", "d", ""}, "1"},
-		"debezium, type":     {recordOf("1", "id", "d", "type", "Placed"), Identity{"orders", "Placed", "d", ""}, "1"},
-		"debezium, alias":    {recordOf("1", "id", "d", "eventType", "Placed"), Identity{"orders", "Placed", "d", ""}, "1"},
+		"watermill":          {recordOf("1", wire.WatermillID, "u", "id", "entity"), identityOf("orders", "orders", "u", ""), "1"},
+		"watermill cqrs":     {recordOf("1", wire.WatermillID, "u", "name", "Placed"), identityOf("orders", "Placed", "u", ""), "1"},
+		"watermill, biz ID":  {recordOf("1", wire.WatermillID, "u", wire.BizID, "b"), identityOf("orders", "orders", "b", ""), "1"},
+		"debezium":           {recordOf("1", "id", "d"), identityOf("orders", "orders", "d", ""), "1"},
+		"debezium, type":     {recordOf("1", "id", "d", "type", "Placed"), identityOf("orders", "Placed", "d", ""), "1"},
+		"debezium, alias":    {recordOf("1", "id", "d", "eventType", "Placed"), identityOf("orders", "Placed", "d", ""), "1"},
 		"binary comes first": {recordOf("1", append(binary, wire.WatermillID, "u", "id", "d")...), event, "1"},
 		"structured":         {structured(`,"data": {"a": 1}`), event, `{"a": 1}`},
 		"no data":            {structured(``), event, ""},
 		"JSON string":        {structured(`,"datacontenttype":"application/x+JSON; v=1","data":"a"`), event, `"a"`},
 		"text":               {structured(`,"datacontenttype":"text/plain","data":"a\nb"`), event, "a\nb"},
 		"bytes":              {structured(`,"data_base64":"AP8="`), event, "\x00\xff"},
-		"extensions":         {structured(`,"bizid":17,"occurrence":"o"`), Identity{"shop", "placed", "17", "o"}, ""},
+		"extensions":         {structured(`,"bizid":17,"occurrence":"o"`), identityOf("shop", "placed", "17", "o"), ""},
 		"other spelling":     {recordOf(envelope(`,"data":1`), "Content-Type", " Application/CloudEvents+JSON ; charset=UTF-8", wire.WatermillID, "u"), event, "1"},
 		"undeclared":         {recordOf(envelope(`,"data":1`)), event, "1"},
 		"in both modes":      {recordOf(envelope(`,"data":1`), append(binary, wire.ContentType, structuredType)...), event, "1"},
 		"carried by another": {
-			recordOf(envelope(""), wire.Source, "s", wire.Type, "t", wire.ID, "outer", wire.ContentType, structuredType), Identity{"s", "t", "outer", ""}, envelope(""),
+			recordOf(envelope(""), wire.Source, "s", wire.Type, "t", wire.ID, "outer", wire.ContentType, structuredType), identityOf("s", "t", "outer", ""), envelope(""),
 		},
 	} {
 		m, err := read(c.rec, nil)
@@ -104,10 +104,10 @@ func TestIdentifyByAHeaderTheKeyOrAJSONField(t *testing.T) {
 	rec := recordOf(`{"kind":"placed","meta":{"id":9007199254740993},"a.b":"dotted","a":{"b":"nested"},"none":null,"ID":"x"}`, "Event-ID", "h")
 	rec.Key = "k"
 	for want, identify := range map[Identity]func(Record) (Identity, error){
-		{"shop", "placed", "h", ""}:                  IdentifyBy("shop", JSONField("kind"), Header("event-id")),
-		{"orders", "orders", "k", ""}:                IdentifyBy("", nil, RecordKey),
-		{"orders", "orders", "9007199254740993", ""}: IdentifyBy("", nil, JSONField("meta.id")),
-		{"orders", "orders", "dotted", ""}:           IdentifyBy("", nil, JSONField("a.b")),
+		identityOf("shop", "placed", "h", ""):                  IdentifyBy("shop", JSONField("kind"), Header("event-id")),
+		identityOf("orders", "orders", "k", ""):                IdentifyBy("", nil, RecordKey),
+		identityOf("orders", "orders", "9007199254740993", ""): IdentifyBy("", nil, JSONField("meta.id")),
+		identityOf("orders", "orders", "dotted", ""):           IdentifyBy("", nil, JSONField("a.b")),
 	} {
 		m, err := read(rec, identify)
 		require.NoError(t, err)
@@ -124,7 +124,7 @@ func TestIdentifyByAHeaderTheKeyOrAJSONField(t *testing.T) {
 
 	m, err := read(structured(`,"occurrence":"o","data":{"order":"17"}`), IdentifyBy("", Header(wire.Type), JSONField("order")))
 	require.NoError(t, err)
-	require.Equal(t, Identity{"orders", "placed", "17", "o"}, m.Identity)
+	require.Equal(t, identityOf("orders", "placed", "17", "o"), m.Identity)
 }
 
 func TestIdempotencyKeyDependsOnEveryPartAndOnWhereItEnds(t *testing.T) {
@@ -178,4 +178,8 @@ func FuzzJSONFieldNeverChangesAnID(f *testing.F) {
 			require.Contains(t, id, got, "broken characters were replaced")
 		}
 	})
+}
+
+func identityOf(source, typ, bizID, occurrence string) Identity {
+	return Identity{Source: source, Type: typ, BizID: bizID, Occurrence: occurrence}
 }

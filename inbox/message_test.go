@@ -30,7 +30,7 @@ func FuzzReadGivesEveryRecordAStableIdentity(f *testing.F) {
 		named := source != "" && typ != "" && bizID != ""
 		if named {
 			require.NoError(t, err)
-			require.Equal(t, Identity{source, typ, bizID, occurrence}, m.Identity)
+			require.Equal(t, identityOf(source, typ, bizID, occurrence), m.Identity)
 		} else if tombstone && key != "" {
 			require.NoError(t, err, "its place in the log names it")
 		} else {
