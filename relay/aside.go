@@ -82,9 +82,9 @@ func (s *sender) setAside(ctx context.Context, events, pending []*event) error {
 		if err != nil {
 			return fmt.Errorf("set events aside: %w", err)
 		}
-		s.window.settle(batch)
+		s.window.Settle(batch...)
 		for _, e := range batch {
-			e.read = nil
+			e.LeaveWindow()
 		}
 	}
 	s.planPasses(pending, from)
@@ -145,7 +145,7 @@ func (s *sender) flushStoppedLanes(ctx context.Context) error {
 		if c.setAside || !s.due(c.began.Add(slowAnswer), now) {
 			continue
 		}
-		if c.setAside = s.window.halfFull(); !c.setAside {
+		if c.setAside = s.window.HalfFull(); !c.setAside {
 			s.wakeBy(now.Add(flushEvery))
 			continue
 		}
@@ -164,7 +164,7 @@ func (s *sender) flushStoppedLanes(ctx context.Context) error {
 			continue
 		}
 		pause := min(max(time.Duration(s.troubles.count())*pausePerTrouble, flushEvery), maxRetryPause)
-		if s.window.halfFull() || s.due(s.flushed.Add(pause), now) {
+		if s.window.HalfFull() || s.due(s.flushed.Add(pause), now) {
 			events, l.queue = append(events, l.queue...), nil
 		}
 	}
@@ -236,7 +236,7 @@ func (t *term) watchOperators(ctx context.Context) error {
 		t.sendersMu.Lock()
 		for _, topic := range topics {
 			if s := t.senders[topic]; s != nil {
-				signal(s.unparked)
+				pace.Signal(s.unparked)
 			}
 		}
 		t.sendersMu.Unlock()
@@ -251,7 +251,7 @@ func (s *sender) reportParked(ctx context.Context, events []*event) {
 	s.meters.countParked(ctx, s.topic, len(events))
 	first := events[0]
 	s.log.Error("parked; later events of the key are held: see `relay parked list`",
-		"count", len(events), "topic", s.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", first.reason)
+		"count", len(events), "topic", s.topic, "id", first.ID, "biz_id", first.BizID, "key", first.Key, "reason", first.Reason)
 }
 
 func positionsOf(events []*event) []int64 {
@@ -265,7 +265,7 @@ func positionsOf(events []*event) []int64 {
 func reasonsOf(events []*event) []string {
 	reasons := make([]string, len(events))
 	for i, e := range events {
-		reasons[i] = e.reason
+		reasons[i] = e.Reason
 	}
 	return reasons
 }

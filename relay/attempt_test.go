@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/internal/follow"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -45,7 +46,9 @@ func TestOrderedWhenAnAnswerComesAsTheTermEnds(t *testing.T) {
 	t.Parallel()
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	s := &sender{term: &term{window: &window{}}}
-	failed := &part{lane: &lane{}, outcome: outcome{unsent: []*event{{read: &read{}}}, err: ctx.Err()}}
+	s := &sender{term: &term{window: &follow.Window{}}}
+	unsent := []*event{{}}
+	s.window.Add(follow.Batch{Events: unsent})
+	failed := &part{lane: &lane{}, outcome: outcome{unsent: unsent, err: ctx.Err()}}
 	require.ErrorIs(t, s.settleCall(ctx, &call{parts: []*part{failed}}), context.Canceled)
 }

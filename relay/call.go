@@ -171,7 +171,7 @@ func (s *sender) settleCall(ctx context.Context, c *call) error {
 	var sent, parkedAside, parked, failed []*event
 	for _, p := range c.parts {
 		read, aside := byOrigin(p.acknowledged)
-		s.window.settle(read)
+		s.window.Settle(read...)
 		sent = append(sent, aside...)
 	}
 	if ctx.Err() != nil {
@@ -186,7 +186,7 @@ func (s *sender) settleCall(ctx context.Context, c *call) error {
 			s.noteFailure(l, p, c.began)
 		}
 		for i, e := range p.rejected {
-			e.reason = p.reasons[i]
+			e.Reason = p.reasons[i]
 		}
 		read, aside := byOrigin(p.rejected)
 		parked, parkedAside = append(parked, read...), append(parkedAside, aside...)
@@ -214,11 +214,11 @@ func (s *sender) settleCall(ctx context.Context, c *call) error {
 
 // byOrigin tells the events that are in the window from those that are in outbox_aside.
 func byOrigin(events []*event) (read, aside []*event) {
-	if !slices.ContainsFunc(events, func(e *event) bool { return e.read == nil }) {
+	if !slices.ContainsFunc(events, func(e *event) bool { return !e.InWindow() }) {
 		return events, nil
 	}
 	for _, e := range events {
-		if e.read != nil {
+		if e.InWindow() {
 			read = append(read, e)
 		} else {
 			aside = append(aside, e)

@@ -29,7 +29,7 @@ func (c *checkpointer) run(ctx context.Context, stop <-chan struct{}) error {
 		case <-stop:
 			return nil
 		case <-renew.C:
-		case <-c.window.progressed:
+		case <-c.window.Progressed():
 		}
 		pace.Sleep(ctx, time.Until(next))
 		if err := c.checkpoint(ctx); err != nil {
@@ -42,7 +42,7 @@ func (c *checkpointer) checkpoint(ctx context.Context) error {
 	if c.failed {
 		return errors.New("store the cursor: an earlier write has failed")
 	}
-	progress, newest := c.window.takeProgress()
+	progress, newest := c.window.TakeProgress()
 	err := c.lease.Checkpoint(ctx, progress, newest)
 	c.failed = err != nil
 	return err

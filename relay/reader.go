@@ -4,48 +4,34 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
 
 	"github.com/pgonce/pgonce/internal/cursor"
+	"github.com/pgonce/pgonce/internal/follow"
 	"github.com/pgonce/pgonce/internal/outboxstore"
-	"github.com/pgonce/pgonce/internal/wire"
 )
 
-// batchLimit ends one read, and one call to a batch publisher.
-var batchLimit = outboxstore.Limit{Events: 4000, Bytes: 4 << 20}
+// batchLimit ends one call to a batch publisher, as it does one read.
+var batchLimit = follow.BatchLimit
 
-const (
-	// Most gaps fill by themselves within milliseconds, so a proof is worth a
-	// transaction id only now and then, or for many gaps.
-	proveEvery = 100 * time.Millisecond
-	proveGaps  = 64
-
-	// maxGaps bounds memory under a transaction that never ends.
-	maxGaps = 1_000_000
-)
-
-var errTooManyGaps = fmt.Errorf("%d gaps wait for a long transaction, which is the limit: end the one that `relay status` names", maxGaps)
+// event is an event in flight. It is in the window, or else in outbox_aside.
+type event = follow.Event
 
 // reader polls the log and hands what it finds to the senders.
 type reader struct {
 	*term
-	cursor *cursor.Cursor
-	// proved is when the gaps were last given a proof.
-	proved   time.Time
-	sequence sequenceWatch
+	poller follow.Poller
 }
 
 func (r *reader) run(ctx context.Context) error {
 	for {
-		r.window.waitForRoom(ctx)
+		r.window.WaitForRoom(ctx)
 		found, more, err := r.poll(ctx)
 		if err != nil {
 			return fmt.Errorf("read the outbox: %w", err)
 		}
 		if !r.active.Load() {
 			r.setActive(ctx, true)
-			r.log.Info("publishing", "term", r.lease.Term, "mark", r.cursor.Mark())
+			r.log.Info("publishing", "term", r.lease.Term, "mark", r.poller.Cursor.Mark())
 		}
 		if r.dbTrouble.Err() != nil || !r.started.Load() {
 			r.databaseWorks()
@@ -61,77 +47,28 @@ func (r *reader) run(ctx context.Context) error {
 
 // poll reads once. more says that the next read should follow at once.
 func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
-	if err := r.prove(ctx); err != nil {
-		return false, false, err
-	}
-	q := r.cursor.Next()
-	var events []*event
-	page, err := r.lease.Read(ctx, q, batchLimit, func(e *wire.Event) { events = append(events, &event{Event: *e}) })
-	if err == nil {
-		err = r.check(ctx, page.Head, len(events))
+	b, err := r.poller.Poll(ctx)
+	if errors.Is(err, cursor.ErrReset) {
+		err = needsRepair(err.Error())
 	}
 	if err != nil {
 		return false, false, err
 	}
-
-	answer := cursor.Found{Snapshot: page.Snapshot, Positions: positionsOf(events), Full: page.Full}
-	var newest time.Time
-	for _, e := range events {
-		answer.LastID, newest = e.ID, later(newest, e.Time)
-	}
-	progress, ok := r.cursor.Advance(q, answer)
-	if !ok {
-		return false, true, nil
-	}
-	if gaps, skippable := r.cursor.Gaps(); gaps > maxGaps && skippable >= maxGaps {
-		return false, false, errTooManyGaps
-	}
-	if found = len(events) > 0; found {
-		if err := r.store.AwaitStandby(ctx, page.Server); err != nil {
-			return false, false, err
-		}
-	}
-	r.sequence.note(page.Head, progress.Mark, found)
 	r.seen = outboxstore.Sighting{
-		Server: page.Server, Xmax: page.Snapshot.Xmax, Revision: page.Revision,
-		Mark: progress.Mark, MarkID: progress.MarkID, Newest: later(r.seen.Newest, newest),
+		Server: b.Page.Server, Xmax: b.Page.Snapshot.Xmax, Revision: b.Page.Revision,
+		Mark: b.Progress.Mark, MarkID: b.Progress.MarkID, Newest: follow.Later(r.seen.Newest, b.Newest),
 	}
-	if found || len(progress.Gaps) > 0 {
-		// Retention and erasure leave a blank row at the mark. A cursor that was set back reads it.
-		events = slices.DeleteFunc(events, func(e *event) bool { return e.Topic == "" })
-		r.window.add(progress, newest, events)
-		r.dispatch(events)
+	if b.Found || len(b.Progress.Gaps) > 0 {
+		r.window.Add(b)
+		r.dispatch(b.Events)
 	}
-	return found, !q.Tail || page.Full, nil
+	return b.Found, b.More, nil
 }
 
-func (r *reader) prove(ctx context.Context) error {
-	unproved := r.cursor.Unproved()
-	gapsAreDue := unproved >= proveGaps || unproved > 0 && time.Since(r.proved) >= proveEvery
-	if !gapsAreDue && !r.sequence.needsProof() {
-		return nil
-	}
-	xid, err := r.store.TakeTransactionID(ctx)
-	if err != nil {
-		return err
-	}
-	r.cursor.Prove(xid)
-	r.proved, r.sequence.proof = time.Now(), xid
-	return nil
-}
-
-// check returns an error unless the cursor fits the database that a read came from.
-func (r *reader) check(ctx context.Context, head cursor.Head, events int) error {
-	mark, hadEvent := r.cursor.Mark(), r.cursor.MarkID() != ""
-	if err := r.cursor.Check(head); errors.Is(err, cursor.ErrReset) {
-		return needsRepair(err.Error())
-	} else if err != nil || head.IDAtMark != "" || mark == 0 {
-		return err
-	}
-
-	// Somebody has deleted the event at the mark.
+// markDeleted is called while the event at the mark is missing, because somebody has deleted it.
+func (r *reader) markDeleted(ctx context.Context, hadEvent bool, events int) error {
 	if hadEvent {
-		r.log.Warn("the newest published event was deleted from the outbox; publishing goes on, but any unpublished event deleted with it is lost", "position", mark)
+		r.log.Warn("the newest published event was deleted from the outbox; publishing goes on, but any unpublished event deleted with it is lost", "position", r.poller.Cursor.Mark())
 	}
 	if events == 0 {
 		return nil

@@ -17,6 +17,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/follow"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
@@ -24,11 +25,10 @@ import (
 )
 
 const (
-	defaultLease     = 6 * time.Second
-	minLease         = time.Second
-	maxLease         = 5 * time.Minute
-	defaultRetention = 7 * 24 * time.Hour
-	standbyPoll      = 400 * time.Millisecond
+	defaultLease = 6 * time.Second
+	minLease     = time.Second
+	maxLease     = 5 * time.Minute
+	standbyPoll  = 400 * time.Millisecond
 )
 
 var errStarting = errors.New("relay: not running yet")
@@ -112,7 +112,7 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 		cluster:   cluster,
 		holder:    holder,
 		leaseTime: lease,
-		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, defaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: cleanBatch},
+		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, follow.DefaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: follow.CleanBatch},
 		log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
 		meters:    meters,
 	}, nil

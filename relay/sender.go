@@ -54,7 +54,7 @@ func (t *term) dispatch(events []*event) {
 			s = t.startSender(e.Topic, false)
 		}
 		if s.queue = append(s.queue, e); len(s.queue) == 1 {
-			signal(s.queued)
+			pace.Signal(s.queued)
 		}
 	}
 }
@@ -186,7 +186,7 @@ func (s *sender) finish(cancel context.CancelFunc) {
 	for range len(s.calls) {
 		for _, p := range (<-s.answers).parts {
 			read, _ := byOrigin(p.acknowledged)
-			s.window.settle(read)
+			s.window.Settle(read...)
 		}
 	}
 	if s.routing.answer != nil {

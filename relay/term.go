@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/internal/follow"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 )
@@ -26,7 +27,7 @@ type term struct {
 	*Relay
 	lease        *outboxstore.Lease
 	reader       reader
-	window       *window
+	window       *follow.Window
 	checkpointer checkpointer
 
 	sendersMu sync.Mutex
@@ -52,9 +53,10 @@ func (r *Relay) acquire(ctx context.Context) (*term, error) {
 	if err != nil || a.Lease == nil {
 		return nil, err
 	}
-	t := &term{Relay: r, lease: a.Lease, window: newWindow(a.Cursor), senders: map[string]*sender{}}
+	t := &term{Relay: r, lease: a.Lease, window: follow.NewWindow(a.Cursor), senders: map[string]*sender{}}
 	t.statements, t.slots = make(chan struct{}, senderStatements), map[string]chan struct{}{}
-	t.reader, t.checkpointer = reader{term: t, cursor: a.Cursor}, checkpointer{term: t}
+	t.reader, t.checkpointer = reader{term: t}, checkpointer{term: t}
+	t.reader.poller = follow.Poller{Store: r.store, Log: a.Lease, Cursor: a.Cursor, MarkDeleted: t.reader.markDeleted}
 	return t, nil
 }
 
@@ -76,7 +78,7 @@ func (t *term) run(ctx, handover context.Context) error {
 		if err := t.readLog(intake); ctx.Err() == nil {
 			return err
 		}
-		t.window.waitUntilEmpty(working)
+		t.window.WaitUntilEmpty(working)
 		stopDraining()
 		return nil
 	})

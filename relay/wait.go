@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/pgonce/pgonce/internal/cursor"
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
@@ -26,55 +25,24 @@ const (
 	fullReadEvery = time.Second
 )
 
-// sequenceWatch is what the reader knows of the positions above the mark. It only
-// decides when to read, so a mistake here could delay an event but not lose it.
-//
-// A writer takes its position before it commits. So while the sequence is above
-// the mark, an event may appear without the sequence moving again, and the reader
-// must poll. If the writer has rolled back, that would go on for ever. A proof
-// ends it, in the same way as it drops a gap.
-type sequenceWatch struct {
-	// last is the last position that was handed out.
-	last int64
-	// changed is when a read last found events, or a new last position.
-	changed time.Time
-	// unseen says that positions above the mark may yet commit.
-	unseen bool
-	// proof is a transaction id taken after last was seen, or 0.
-	proof uint64
-}
-
-// note takes in a read, which has left the cursor at mark.
-func (w *sequenceWatch) note(head cursor.Head, mark int64, found bool) {
-	if found || head.LastPosition != w.last {
-		*w = sequenceWatch{last: head.LastPosition, changed: time.Now()}
-	}
-	w.unseen = w.last > mark && (w.proof == 0 || w.proof >= head.Snapshot.Xmin)
-}
-
-func (w *sequenceWatch) needsProof() bool {
-	return w.unseen && w.proof == 0 && time.Since(w.changed) >= proveEvery
-}
-
 // awaitNextRead returns when it is time to read again. found is the last read's.
 func (r *reader) awaitNextRead(ctx context.Context, found bool) error {
 	if found {
 		answer, cancel := context.WithTimeout(ctx, busyPoll)
 		defer cancel()
-		r.window.waitUntilEmpty(answer)
+		r.window.WaitUntilEmpty(answer)
 		return ctx.Err()
 	}
-	gaps, _ := r.cursor.Gaps()
-	mustPoll := gaps > 0 || r.sequence.unseen
+	mustPoll := r.poller.MustPoll()
 	for lastRead := time.Now(); time.Since(lastRead) < fullReadEvery; {
-		began, quiet := time.Now(), time.Since(r.sequence.changed)
+		began, quiet := time.Now(), time.Since(r.poller.Sequence.Changed)
 		pause := min(max(quiet/8, shortestPause), longestPause)
 		timeout := min(8*pause, longestWait, r.leaseTime/6)
 		if mustPoll {
 			timeout = pause
 		}
 		if !mustPoll || pause > longestNap {
-			if moved, err := r.store.AwaitPosition(ctx, r.sequence.last, min(pause, longestNap), timeout); moved || err != nil {
+			if moved, err := r.store.AwaitPosition(ctx, r.poller.Sequence.Last, min(pause, longestNap), timeout); moved || err != nil {
 				return err
 			}
 		}

@@ -73,3 +73,11 @@ func (t *Trouble) Err() error {
 	defer t.mu.Unlock()
 	return t.err
 }
+
+// Signal wakes whoever waits on c, which has room for one value, and never blocks.
+func Signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
