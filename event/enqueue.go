@@ -50,7 +50,8 @@ func (k Kind[T]) enqueue(ctx context.Context, value T, options []SendOption, wri
 }
 
 // Event validates and encodes a payload, for the outbox's other methods such as
-// EnqueueMany, or to be stored and enqueued later.
+// EnqueueMany, or to be stored and enqueued later. The event keeps the tenant,
+// the cause and the correlation of ctx.
 //
 // With a handler's context, each call makes a new event, and a handler that runs
 // again for the same message makes the same events again, which their consumers
@@ -61,7 +62,8 @@ func (k Kind[T]) enqueue(ctx context.Context, value T, options []SendOption, wri
 func (k Kind[T]) Event(ctx context.Context, value T, options ...SendOption) (outbox.Event, error) {
 	e, err := k.encode(value, options)
 	if err == nil {
-		e.Tenant = cmp.Or(e.Tenant, handling.Tenant(ctx))
+		// The event may be enqueued under another context, as a batch handler's replies are.
+		e.Tenant, e.Headers = cmp.Or(e.Tenant, handling.Tenant(ctx)), handling.AddHeaders(ctx, e.Headers)
 		err = deriveIdentity(handling.From(ctx), &e)
 	}
 	if err != nil {
