@@ -74,6 +74,8 @@ type Config struct {
 	// Kafka, if set, gives Status the consumers' lag, tells Reconcile what is
 	// still in flight, and lets Doctor check the topics.
 	Kafka *kafka.Config
+	// OtherBroker is set instead of Kafka where the relay publishes elsewhere.
+	OtherBroker Broker
 	// Groups maps a consumer's name to its Kafka group, where they differ.
 	Groups map[string]string
 	// Logger receives the failures of background work. The default is slog.Default().
@@ -93,6 +95,7 @@ type Admin struct {
 	own    store
 	stores []store // own, then Config.Consumers
 	kafka  *kafka.Config
+	other  Broker
 	groups map[string]string
 	log    *slog.Logger
 	silent *silences
@@ -100,7 +103,7 @@ type Admin struct {
 
 // New checks cfg. It does not touch the database.
 func New(pool *pgxpool.Pool, cfg Config) (*Admin, error) {
-	a := &Admin{kafka: cfg.Kafka, groups: maps.Clone(cfg.Groups), log: cmp.Or(cfg.Logger, slog.Default()), silent: &silences{}}
+	a := &Admin{kafka: cfg.Kafka, other: cfg.OtherBroker, groups: maps.Clone(cfg.Groups), log: cmp.Or(cfg.Logger, slog.Default()), silent: &silences{}}
 	for _, db := range append([]Database{{Pool: pool}}, cfg.Consumers...) {
 		if db.Pool == nil {
 			return nil, errors.New("admin: a pool is nil: pass one to New, and one in each of Config.Consumers")

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -15,6 +16,15 @@ import (
 // brokerTimeout bounds each question to Kafka, so that a broker that is down
 // delays an answer about the database only briefly.
 const brokerTimeout = 5 * time.Second
+
+// Broker is a broker other than Kafka. Status and Doctor say whether it answers,
+// but know neither its topics nor its consumers' lag.
+type Broker struct {
+	// Name is for messages, as in "RabbitMQ".
+	Name string
+	// Ping returns nil if the broker answers. If it is nil, the broker is not asked.
+	Ping func(context.Context) error
+}
 
 // lag is what a consumer has not yet acknowledged on one topic.
 type lag struct {
@@ -32,18 +42,24 @@ type lag struct {
 // noBroker is ConsumerStatus.LagUnknown where Config.Kafka is not set.
 const noBroker = "no broker is given"
 
+// notKafka is ConsumerStatus.LagUnknown where Config.OtherBroker is set.
+const notKafka = "lag is read only from Kafka"
+
 func withBrokerTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, brokerTimeout, fmt.Errorf("no answer from Kafka within %s", brokerTimeout))
 }
 
 // brokerError says why no broker answers. It is empty if one does, or none is given.
 func (a *Admin) brokerError(ctx context.Context) string {
-	if a.kafka == nil {
-		return ""
-	}
 	ctx, cancel := withBrokerTimeout(ctx)
 	defer cancel()
-	if _, err := kafka.DescribeTopics(ctx, *a.kafka); err != nil {
+	var err error
+	if a.kafka != nil {
+		_, err = kafka.DescribeTopics(ctx, *a.kafka)
+	} else if a.other.Ping != nil {
+		err = a.other.Ping(ctx)
+	}
+	if err != nil {
 		return safe.Text(err.Error(), maxErrorBytes)
 	}
 	return ""
@@ -67,6 +83,9 @@ func (a *Admin) addLags(ctx context.Context, consumers []ConsumerStatus) {
 func (a *Admin) addLag(ctx context.Context, c *ConsumerStatus) {
 	if a.kafka == nil {
 		c.LagUnknown = noBroker
+		if a.other.Name != "" {
+			c.LagUnknown = notKafka
+		}
 		return
 	}
 	lags, err := a.lags(ctx, c.Name, c.Topics)
@@ -104,4 +123,18 @@ func (a *Admin) lags(ctx context.Context, consumer string, topics []string) (map
 		lags[p.Topic] = sum
 	}
 	return lags, nil
+}
+
+func (s Status) brokerName() string { return cmp.Or(s.OtherBroker, "Kafka") }
+
+// checkOtherBroker is all that Doctor can say of a broker that is not Kafka.
+func (a *Admin) checkOtherBroker(ctx context.Context) Finding {
+	name, check := a.other.Name, strings.ToLower(a.other.Name)
+	if a.other.Ping == nil {
+		return Finding{levelWarning, check, "no address is given, so " + name + " is not checked", "run doctor with the relay's own settings"}
+	}
+	if failure := a.brokerError(ctx); failure != "" {
+		return Finding{levelError, check, failure, "check that " + name + " is up, and its address and credentials"}
+	}
+	return Finding{levelOK, check, name + " answers; topics are checked only on Kafka", ""}
 }

@@ -20,7 +20,7 @@ type Finding struct {
 	Level string `json:"level"`
 	// Check is "connection", "migrations", "durability", "privileges",
 	// "sequence", "relay", "parked", "consumer", "anomalies", "forecast",
-	// "kafka", "topic", "replication", "size" or "retention".
+	// "kafka" (or another broker's name), "topic", "replication", "size" or "retention".
 	Check  string `json:"check"`
 	Detail string `json:"detail"`
 	// Fix says how to mend a warning or an error.
@@ -92,7 +92,7 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			findings = append(findings, found...)
 		}
 	}
-	if slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == "kafka" }) {
+	if slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == strings.ToLower(cmp.Or(a.other.Name, "Kafka")) }) {
 		return findings // The verdict has found that no broker answers.
 	}
 	return append(findings, a.checkKafka(ctx, d, topics, consumers)...)
@@ -184,7 +184,7 @@ func (a *Admin) checkFlow(ctx context.Context) ([]Finding, error) {
 
 func verdictFindings(s Status) (findings []Finding) {
 	checks := map[string]string{
-		kindDatabase: "connection", kindBroker: "kafka", kindParked: "parked",
+		kindDatabase: "connection", kindBroker: strings.ToLower(s.brokerName()), kindParked: "parked",
 		kindNoRelay: "relay", kindRelayFrozen: "relay", kindCannotPublish: "relay", kindOutboxStalled: "relay",
 		kindSkipped: "anomalies", kindMismatch: "anomalies", kindRewind: "anomalies",
 	}

@@ -32,7 +32,9 @@ func (a *Admin) topicsInUse(ctx context.Context) ([]string, []consumer, error) {
 }
 
 func (a *Admin) checkKafka(ctx context.Context, d DoctorOptions, topics []string, consumers []consumer) []Finding {
-	if a.kafka == nil {
+	if a.kafka == nil && a.other.Name != "" {
+		return []Finding{a.checkOtherBroker(ctx)}
+	} else if a.kafka == nil {
 		return []Finding{{levelWarning, "kafka", "no broker is given, so no topic is checked", "set KAFKA_BROKERS"}}
 	}
 	for _, name := range d.Topics {

@@ -17,7 +17,9 @@ type Status struct {
 	Schema   string `json:"schema"`
 	// Unreadable has the databases that are left out.
 	Unreadable []Unreadable `json:"unreadable"`
-	// BrokerError says why Kafka cannot be reached from here, if it is given and cannot.
+	// OtherBroker names the broker, if it is not Kafka.
+	OtherBroker string `json:"other_broker,omitempty"`
+	// BrokerError says why the broker cannot be reached from here, if it is given and cannot.
 	BrokerError string `json:"broker_error,omitempty"`
 
 	// Pending events are due and not yet published: the backlog.

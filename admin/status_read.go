@@ -37,6 +37,7 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 	asking.Wait()
 
 	s = answers[0].value.Status
+	s.OtherBroker = a.other.Name
 	s.Database, s.Schema, s.BrokerError = a.own.Database, string(a.own.Schema), brokerError
 	s.Unreadable, s.Consumers, s.Anomalies = []Unreadable{}, []ConsumerStatus{}, []AnomalyGroup{}
 	for i, d := range answers {

@@ -103,6 +103,8 @@ func judge(s Status, now time.Time) Verdict {
 		j.consumer(c)
 		if c.LagUnknown == noBroker && len(c.Topics) > 0 {
 			v.Unchecked = []string{"No broker is given, so a consumer that is behind or down may go unnoticed."}
+		} else if c.LagUnknown == notKafka && len(c.Topics) > 0 {
+			v.Unchecked = []string{"Lag is read only from Kafka, so watch " + s.OtherBroker + "'s queues for a consumer that is behind or down."}
 		}
 	}
 	j.anomalies()
@@ -172,8 +174,8 @@ func (j *judgement) reach() {
 			NextStep: "Check that PostgreSQL is up, and the URL and the grants. Nothing is known about what is in it."}, "doctor")
 	}
 	if j.BrokerError != "" {
-		j.add(Problem{Kind: kindBroker, Summary: "Kafka cannot be reached: " + j.BrokerError,
-			NextStep: "Check that Kafka is up, and its addresses, TLS and SASL settings. Events wait in the outbox meanwhile."}, "doctor")
+		j.add(Problem{Kind: kindBroker, Summary: j.brokerName() + " cannot be reached: " + j.BrokerError,
+			NextStep: "Check that " + j.brokerName() + " is up, and its addresses, TLS settings and credentials. Events wait in the outbox meanwhile."}, "doctor")
 	}
 }
 
@@ -201,7 +203,7 @@ func (j *judgement) outbox() {
 	if exceeds(j.OldestPendingSeconds, outboxStalledAfter) {
 		j.add(Problem{Kind: kindOutboxStalled, Since: j.ago(j.OldestPendingSeconds),
 			Summary:  fmt.Sprintf("the outbox has %s pending, the oldest for %s", pending, duration(j.OldestPendingSeconds)),
-			NextStep: "Check the relay, Kafka and the topics. A replay that is going out counts with its events' first age."}, "doctor")
+			NextStep: "Check the relay, " + j.brokerName() + " and the topics. A replay that is going out counts with its events' first age."}, "doctor")
 	}
 	if j.Parked > 0 {
 		j.add(Problem{Kind: kindParked, Since: j.ParkedSince,
@@ -246,7 +248,7 @@ func (j *judgement) consumer(c ConsumerStatus) {
 			"A key's messages run one after another, so more instances do not help a busy key. Make its handler faster, or let the backlog drain.",
 			"parked", "list", "--consumer", c.Name)
 	}
-	if c.LagUnknown != "" && c.LagUnknown != noBroker && len(c.Topics) > 0 && j.BrokerError == "" {
+	if c.LagUnknown != "" && c.LagUnknown != noBroker && c.LagUnknown != notKafka && len(c.Topics) > 0 && j.BrokerError == "" {
 		add(kindLagUnknown, time.Time{}, "has a lag that cannot be read: "+c.LagUnknown, "Mend that, or a stall will go unnoticed.", "doctor")
 	}
 	if len(c.Limits) > 0 {

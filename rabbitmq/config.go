@@ -1,17 +1,17 @@
 // Package rabbitmq connects the relay and the inbox to RabbitMQ, in
-// watermill-amqp's wire format and with its subscriber.
+// watermill-amqp's wire format. Its cmd/relay is the relay as a process.
 //
-// A topic is a durable fanout exchange. Each group has a durable classic queue
-// on it, named "topic:group", which its Subscriber declares. A group gets the
+// A topic is a durable fanout exchange. Each group has a durable queue on it,
+// named "topic:group", which its Source or Subscriber declares. A group gets the
 // events that are published after that.
 //
 // # Order
 //
 // The relay sends a key's next event only once the last is confirmed. A queue
-// has a single active consumer with one unacknowledged message, and a classic
-// queue puts a returned message back in its place. So whatever is redelivered
-// comes before its successors. The price is that a group applies one message
-// of a topic at a time, and its other members stand by.
+// has a single active consumer, and the group's other members stand by. When that
+// consumer's connection ends, the queue takes back all that it has not acknowledged,
+// ahead of the rest and in order, and only then turns to the next. So whatever is
+// redelivered comes before its successors.
 package rabbitmq
 
 import (
@@ -31,6 +31,8 @@ import (
 const (
 	dialTimeout  = 10 * time.Second
 	closeTimeout = 2 * time.Second
+	// drainTimeout is how long a Source that stops can still acknowledge.
+	drainTimeout = 4 * time.Second
 	// maxShortString is AMQP's limit on the name of a queue or a header.
 	maxShortString = 255
 )

@@ -74,15 +74,25 @@ func NewPublisher(config Config) (*Publisher, error) {
 // never take the message, as when it is too large.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	for _, m := range messages {
-		if err := p.publish(topic, m); err != nil {
+		if err := p.onChannel(m.Context(), func(ch *channel) error { return ch.send(topic, m) }); err != nil {
 			return fmt.Errorf("publish to exchange %q: %w", topic, err)
 		}
 	}
 	return nil
 }
 
-func (p *Publisher) publish(topic string, m *message.Message) error {
-	ctx, cancel := context.WithTimeout(m.Context(), confirmTimeout)
+// Ping returns nil if the server answers, and connects if need be.
+func (p *Publisher) Ping(ctx context.Context) error {
+	// Setting a prefetch takes a round trip, needs no permission and means nothing to a publisher.
+	if err := p.onChannel(ctx, func(ch *channel) error { return ch.Qos(0, 0, false) }); err != nil {
+		return fmt.Errorf("reach %v: %w", p.config, err)
+	}
+	return nil
+}
+
+// onChannel calls use with a channel that no other call has.
+func (p *Publisher) onChannel(ctx context.Context, use func(*channel) error) error {
+	ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
 	defer cancel()
 	var ch *channel
 	select {
@@ -98,7 +108,7 @@ func (p *Publisher) publish(topic string, m *message.Message) error {
 			ch, err = p.openChannel()
 		}
 		if err == nil {
-			err = ch.send(topic, m)
+			err = use(ch)
 		}
 		return struct{}{}, err
 	})

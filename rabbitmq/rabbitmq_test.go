@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/pgonce/pgonce/conformance"
+	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/testkit/brokertest"
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
@@ -44,18 +46,72 @@ func (s *server) broker() conformance.Broker {
 	}
 }
 
+type path struct {
+	name string
+	conformance.Broker
+}
+
+// paths are the ways in which an inbox can read RabbitMQ.
+func (s *server) paths() []path {
+	withSource := func(quorum bool) conformance.Broker {
+		broker := s.broker()
+		broker.NewSubscriber = nil
+		broker.NewSource = func(topic string) (inbox.Source, error) { return s.source(topic, quorum) }
+		broker.CreateTopic = func(ctx context.Context, topic string) error {
+			source, err := s.source(topic, quorum)
+			if err != nil {
+				return err
+			}
+			return source.Declare(ctx, topic)
+		}
+		return broker
+	}
+	return []path{{"Subscriber", s.broker()}, {"Source", withSource(false)}, {"QuorumSource", withSource(true)}}
+}
+
+func (s *server) source(topic string, quorum bool) (*rabbitmq.Source, error) {
+	return rabbitmq.NewSource(rabbitmq.Config{URL: s.url, Logger: slog.New(slog.DiscardHandler)}, rabbitmq.SourceConfig{Topics: []string{topic}, Quorum: quorum})
+}
+
 func TestRabbitMQ(t *testing.T) {
 	t.Parallel()
 	s := startServer(t)
 	t.Run("AnUnroutableEventIsNotDelivered", s.unroutableEventIsNotDelivered)
 	t.Run("AnEventThatCanNeverFitIsRejectedAlone", s.eventThatCanNeverFitIsRejectedAlone)
 	t.Run("AHeaderThatIsNoStringBlocksNothing", s.headerThatIsNoStringBlocksNothing)
-	t.Run("TheExamplesSurviveSIGKILL", s.examplesSurviveSIGKILL)
-	conformance.Run(t, testenv.DatabaseURL(t), s.broker())
+	t.Run("TheProgramsSurviveSIGKILL", s.programsSurviveSIGKILL)
+	t.Run("WhatComesAgainIsInOrder/classic", func(t *testing.T) { s.whatComesAgainIsInOrder(t, false) })
+	t.Run("WhatComesAgainIsInOrder/quorum", func(t *testing.T) { s.whatComesAgainIsInOrder(t, true) })
+	t.Run("AQueueOfAnotherTypeIsAnError", s.queueOfAnotherTypeIsAnError)
+	t.Run("PingTellsAWrongPassword", s.pingTellsAWrongPassword)
+
+	// The three suites run side by side, and share one restart of the server.
+	var suites, atRestart sync.WaitGroup
+	restart := sync.OnceValue(func() error {
+		atRestart.Wait()
+		return s.restart(t.Context())
+	})
+	paths := s.paths()
+	atRestart.Add(len(paths))
+	for _, path := range paths {
+		arrive := sync.OnceFunc(atRestart.Done)
+		path.Restart = func(context.Context) error {
+			arrive()
+			return restart()
+		}
+		suites.Go(func() {
+			defer arrive()
+			t.Run(path.name, func(t *testing.T) { conformance.Run(t, testenv.DatabaseURL(t), path.Broker) })
+		})
+	}
+	suites.Wait()
 }
 
 func BenchmarkRabbitMQ(b *testing.B) {
-	conformance.Benchmark(b, testenv.OwnPostgres(b, stack.PostgresOptions{}).URL(), startServer(b).broker())
+	database := testenv.OwnPostgres(b, stack.PostgresOptions{}).URL()
+	for _, path := range startServer(b).paths() {
+		b.Run(path.name, func(b *testing.B) { conformance.Benchmark(b, database, path.Broker) })
+	}
 }
 
 func (s *server) publisher(t *testing.T) message.Publisher {
@@ -145,9 +201,16 @@ func TestBadSettingsAreNamedWithoutThePassword(t *testing.T) {
 	}
 	_, err := rabbitmq.NewSubscriber(rabbitmq.Config{URL: "amqp://127.0.0.1"}, " ")
 	require.ErrorContains(t, err, "group")
+	config := rabbitmq.Config{URL: "amqp://user:secret@127.0.0.1/"}
+	_, err = rabbitmq.NewSource(config, rabbitmq.SourceConfig{Topics: []string{" "}})
+	require.ErrorContains(t, err, "SourceConfig.Topics")
+	source, err := rabbitmq.NewSource(config, rabbitmq.SourceConfig{Topics: []string{"orders"}})
+	require.NoError(t, err)
+	require.NotContains(t, fmt.Sprintf("%v %+v %#v", source, source, source), "secret")
+	require.Error(t, source.Ready(), "it has not subscribed")
 }
 
-func (s *server) examplesSurviveSIGKILL(t *testing.T) {
+func (s *server) programsSurviveSIGKILL(t *testing.T) {
 	// No queue exists yet, so the first events wait in the outbox for the consumer.
-	brokertest.Examples(t, "github.com/pgonce/pgonce/rabbitmq/example", "RABBITMQ_URL="+s.url)
+	brokertest.Programs(t, "RabbitMQ", "RABBITMQ_URL="+s.url)
 }

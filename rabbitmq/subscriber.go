@@ -3,7 +3,6 @@ package rabbitmq
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"sync"
 	"time"
@@ -14,10 +13,12 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 // Subscriber is watermill-amqp's Subscriber with the settings that keep order.
-// Give it to inbox.FromSubscriber.
+// It delivers one message of a topic at a time, from a classic queue. It is for
+// Watermill routers: an inbox is faster with a [Source].
 //
 // Each connection gets a new watermill-amqp Subscriber, because that type's own
 // reconnection races with its subscriptions, and only closing it frees an
@@ -126,9 +127,9 @@ func (s *Subscriber) session(ctx context.Context, topic string) (forward func(ch
 }
 
 func (s *Subscriber) connect(ctx context.Context, topic string) (*wmamqp.Subscriber, error) {
-	queue := topic + ":" + s.group
-	if len(queue) > maxShortString {
-		return nil, fmt.Errorf("rabbitmq: the queue's name %q is over %d bytes: shorten the topic or the group", queue, maxShortString)
+	queue, err := queueName(topic, s.group)
+	if err != nil {
+		return nil, err
 	}
 	// Dialling ends when this function returns, so watermill-amqp cannot reconnect by itself.
 	dialling, dialled := context.WithCancel(ctx)
@@ -136,7 +137,7 @@ func (s *Subscriber) connect(ctx context.Context, topic string) (*wmamqp.Subscri
 	config := wmamqp.NewDurablePubSubConfig(s.config.URL, wmamqp.GenerateQueueNameConstant(queue))
 	config.Connection.AmqpConfig = new(s.config.settings(dialling, ctx))
 	config.Marshaler = tolerantMarshaler{}
-	config.Queue.Arguments = amqp.Table{"x-queue-type": "classic", "x-single-active-consumer": true}
+	config.Queue.Arguments = classicQueue()
 	config.Consume.Qos.PrefetchCount = 1
 	return wmamqp.NewSubscriber(config, watermill.NewSlogLogger(s.config.Logger))
 }
@@ -154,28 +155,14 @@ func (s *Subscriber) Close() error {
 // strings, and such a message would come back for ever, ahead of the whole queue.
 type tolerantMarshaler struct{ wmamqp.DefaultMarshaler }
 
-func (m tolerantMarshaler) Unmarshal(delivery amqp.Delivery) (*message.Message, error) {
+func (tolerantMarshaler) Unmarshal(delivery amqp.Delivery) (*message.Message, error) {
 	if delivery.Acknowledger == nil {
 		// watermill-amqp reads this from a closed Go channel. It is no message.
 		return nil, amqp.ErrClosed
 	}
-	for name, value := range delivery.Headers {
-		switch value := value.(type) {
-		case string:
-		case nil:
-			delete(delivery.Headers, name) // As text it would pass for an ID.
-		case []byte:
-			delivery.Headers[name] = string(value)
-		default:
-			delivery.Headers[name] = fmt.Sprint(value)
-		}
-	}
-	if len(delivery.Body) == 0 {
-		delivery.Body = []byte{}
-		if delivery.Headers[tombstoneHeader] == "true" {
-			delivery.Body = nil
-		}
-	}
-	delete(delivery.Headers, tombstoneHeader)
-	return m.DefaultMarshaler.Unmarshal(delivery)
+	headers, payload := contentOf(delivery)
+	msg := message.NewMessage(headers[wire.WatermillID], payload)
+	delete(headers, wire.WatermillID)
+	msg.Metadata = headers
+	return msg, nil
 }

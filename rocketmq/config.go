@@ -1,5 +1,6 @@
 // Package rocketmq connects the relay and the inbox to Apache RocketMQ, as a
-// Watermill publisher and subscriber on rocketmq-client-go.
+// Watermill publisher and subscriber on rocketmq-client-go. Its cmd/relay is the
+// relay as a process.
 //
 // A message's key, by which RocketMQ's tools find it, is its biz ID. Its
 // metadata are its properties. RocketMQ's msgId changes each time an event is

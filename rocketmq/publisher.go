@@ -2,6 +2,7 @@ package rocketmq
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/apache/rocketmq-client-go/v2/producer"
 
+	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -142,6 +144,17 @@ func classify(err error) error {
 		return fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
 	}
 	return err
+}
+
+// Ping returns nil if a name server answers. Brokers are reached only by publishing.
+func (p *Publisher) Ping(ctx context.Context) error {
+	// The client remembers routes, so only a topic that has none is asked for each time.
+	// It also takes no notice of a context.
+	_, err := detach.Call(ctx, 0, func() (struct{}, error) { return struct{}{}, p.routes.check(ctx, "pgonce-no-such-topic") })
+	if err == nil || errors.Is(err, relay.ErrTopicUnavailable) {
+		return nil
+	}
+	return fmt.Errorf("reach RocketMQ: %w", err)
 }
 
 // Close closes the connections.

@@ -53,7 +53,7 @@ func TestRocketMQ(t *testing.T) {
 	// These wait for the client's timers, so they run beside the suite, whose restart waits for them.
 	var examples sync.WaitGroup
 	defer examples.Wait()
-	examples.Go(func() { t.Run("TheExamplesSurviveSIGKILL", s.examplesSurviveSIGKILL) })
+	examples.Go(func() { t.Run("TheProgramsSurviveSIGKILL", s.programsSurviveSIGKILL) })
 	broker := s.broker()
 	broker.Restart = func(ctx context.Context) error {
 		examples.Wait()
@@ -161,7 +161,7 @@ func TestAnOutageIsNoFaultOfTheTopicAndLeavesNothingBehind(t *testing.T) {
 	require.NoError(t, publisher.Close())
 }
 
-func (s *server) examplesSurviveSIGKILL(t *testing.T) {
+func (s *server) programsSurviveSIGKILL(t *testing.T) {
 	require.NoError(t, s.createTopic(t.Context(), "orders"))
-	brokertest.Examples(t, "github.com/pgonce/pgonce/rocketmq/example", "NAMESRV_ADDR="+s.nameServer)
+	brokertest.Programs(t, "RocketMQ", "NAMESRV_ADDR="+s.nameServer)
 }

@@ -141,6 +141,8 @@ func (a *app) openAdmin(ctx context.Context, s *connectionFlags) (*admin.Admin, 
 		}
 		kafkaConfig.Logger = s.log
 		cfg.Kafka = &kafkaConfig
+	} else if cfg.OtherBroker, err = a.otherBroker(s); err != nil {
+		return nil, err
 	}
 	return admin.New(pool, cfg)
 }

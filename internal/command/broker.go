@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/internal/kafkaflags"
 	"github.com/pgonce/pgonce/internal/service"
 	"github.com/pgonce/pgonce/kafka"
@@ -95,4 +99,39 @@ func (a *app) awaitBroker(ctx context.Context, log *slog.Logger, publisher Publi
 		return err
 	})
 	return cmp.Or(refused, err)
+}
+
+// otherBroker tells package admin about a broker that is not Kafka. It pings with a
+// publisher of its own, so that a busy relay does not pass for a silent broker.
+func (a *app) otherBroker(s *connectionFlags) (admin.Broker, error) {
+	if a.broker.isKafka() {
+		return admin.Broker{}, nil
+	}
+	if s.broker == nil || !s.broker.Given() {
+		return admin.Broker{Name: a.broker.Name}, nil
+	}
+	publisher, err := a.openPublisher(s)
+	if err != nil {
+		return admin.Broker{}, err
+	}
+	return admin.Broker{Name: a.broker.Name, Ping: publisher.Ping}, nil
+}
+
+// kafkaOr chooses the words of a help text. BROKER in other stands for the broker's name.
+func (b Broker) kafkaOr(kafka, other string) string {
+	if b.isKafka() {
+		return kafka
+	}
+	return strings.ReplaceAll(other, "BROKER", b.Name)
+}
+
+// explainFlag says why a flag of Kafka's is unknown to another broker's relay.
+func (b Broker) explainFlag(cmd *cobra.Command, err error) error {
+	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && !b.isKafka() {
+		onKafka, _, _ := (&app{broker: Kafka()}).rootCommand().Find(strings.Fields(cmd.CommandPath())[1:])
+		if name := unknown.GetSpecifiedName(); onKafka.Flags().Lookup(name) != nil {
+			return fmt.Errorf("--%s is only for Kafka, and this relay is for %s", name, b.Name)
+		}
+	}
+	return err
 }

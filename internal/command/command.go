@@ -100,6 +100,7 @@ func (a *app) rootCommand() *cobra.Command {
 			return nil
 		},
 	}
+	root.SetFlagErrorFunc(a.broker.explainFlag)
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
 	root.SetUsageTemplate(root.UsageTemplate() + exitCodes)

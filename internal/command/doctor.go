@@ -17,11 +17,10 @@ func (a *app) doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check the set-up, and say how to mend it",
-		Long: `Check connections, migrations, privileges, the sequence, and each topic's
-replication, size limit and retention, report the problems that status does, and
+		Long: `Check connections, migrations, privileges, the sequence, and ` + a.broker.kafkaOr("each topic's\nreplication, size limit and retention", "that BROKER\nanswers (topics are checked only on Kafka)") + `, report the problems that status does, and
 forecast the tables' size. It changes nothing. Run it with the relay's own
 settings. It exits 3 on an error, or with --strict on a warning.`,
-		Example: "  relay doctor --topic orders --inbox-retention 30d",
+		Example: a.broker.kafkaOr("  relay doctor --topic orders --inbox-retention 30d", "  relay doctor --strict"),
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			operations, err := a.openAdmin(cmd.Context(), &connections)
@@ -52,11 +51,13 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringSliceVar(&settings.Topics, "topic", nil, "also check this topic; may be repeated")
-	flags.Var(&inboxRetention, "inbox-retention", "how long claims stay, or forever, for topics with no consumer in the databases given")
+	if a.broker.isKafka() {
+		flags.StringSliceVar(&settings.Topics, "topic", nil, "also check this topic; may be repeated")
+		flags.Var(&inboxRetention, "inbox-retention", "how long claims stay, or forever, for topics with no consumer in the databases given")
+		flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
+	}
 	flags.Var(&outboxRetention, "retention", "how long the relay keeps published events, or forever, for the forecast of the outbox's size")
 	flagenv.Bind(flags, "retention", "PGONCE_RETENTION")
-	flags.IntVar(&settings.MaxEventBytes, "max-event-bytes", 1_000_000, "the producers' limit on an event")
 	flags.BoolVar(&strict, "strict", false, "exit 3 on warnings too")
 	connections.bindConsumers(flags)
 	a.bindBroker(&connections, flags)

@@ -22,7 +22,7 @@ func (a *app) eraseCommand() *cobra.Command {
 		Short: "Erase the payloads, headers and error texts of a key or a biz ID",
 		Long: `Erase the payloads, headers and error texts of a key or a biz ID, for good, in
 every database given. Deduplication and publishing go on. Who, when and why are
-recorded. The result lists what is out of reach, such as Kafka and backups.
+recorded. The result lists what is out of reach, such as the broker and backups.
 
 While anything is not yet delivered it erases nothing and exits 2, unless
 --discard gives that up.`,

@@ -39,7 +39,7 @@ published but are neither applied, parked nor still in flight. It exits 3 if the
 are any, also when it has repaired them, and for mismatches: events that are not
 applied because another payload has claimed their biz ID.
 
-Give Kafka's addresses: without them the consumer's lag is unknown, and only
+` + a.broker.kafkaOr("Give Kafka's addresses: without them the consumer's lag is unknown", "A consumer's lag is read only from Kafka. With BROKER it is unknown") + `, and only
 --grace separates late from lost.`,
 		Example: `  relay reconcile --consumer stock --consumer-database-url postgres://app@localhost/stock --since 24h
   relay reconcile --consumer stock --since 2030-01-31 --repair`,

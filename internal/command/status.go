@@ -25,7 +25,7 @@ func (a *app) statusCommand() *cobra.Command {
 
 Then show the backlog, the active relay, open gaps, each consumer's state, and the
 anomalies that wait to be cleared: skipped records, mismatches and rewinds.
-No event is counted twice. A consumer's lag needs Kafka's addresses. If a
+No event is counted twice. ` + a.broker.kafkaOr("A consumer's lag needs Kafka's addresses.", "Lag is read only from Kafka, not from BROKER.") + ` If a
 database cannot be read, the rest is shown and the exit code is not 0.
 
 Counts above 10,000 are estimates, so that status is quick at any size. They

@@ -30,11 +30,10 @@ func main() {
 }
 
 func run(ctx context.Context) error {
-	subscriber, err := rabbitmq.NewSubscriber(rabbitmq.Config{URL: os.Getenv("RABBITMQ_URL")}, "example")
+	source, err := rabbitmq.NewSource(rabbitmq.Config{URL: os.Getenv("RABBITMQ_URL")}, rabbitmq.SourceConfig{Topics: []string{"orders"}})
 	if err != nil {
 		return err
 	}
-	defer subscriber.Close()
 
 	pool, err := pgxpool.New(ctx, os.Getenv("DATABASE_URL"))
 	if err != nil || os.Getenv("DATABASE_URL") == "" {
@@ -53,7 +52,7 @@ func run(ctx context.Context) error {
 		return err
 	}
 	inbox.Handle(in, inbox.AnyType, inbox.Raw, record)
-	return in.Run(ctx, inbox.FromSubscriber(subscriber, "orders"))
+	return in.Run(ctx, source)
 }
 
 func record(ctx context.Context, tx pgx.Tx, m inbox.Message, payload []byte) error {

@@ -3,6 +3,11 @@ package brokertest
 
 import (
 	"context"
+	"errors"
+	"io"
+	"net/http"
+	"os/exec"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -10,7 +15,6 @@ import (
 
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
-	"github.com/pgonce/pgonce/migrations"
 )
 
 const (
@@ -25,14 +29,23 @@ const (
 	obstructedSQL = `SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'transactionid'`
 )
 
-// Examples runs the programs relay and consumer under an import path, with one
-// more variable in their environment. It kills the consumer with a message in
+// Programs runs a module's relay and its example consumer, with one more variable in
+// their environment. It checks what the relay serves and what doctor says. It kills the consumer with a message in
 // flight, and expects its successor to complete each key, once and in order.
-func Examples(t *testing.T, importPath, variable string) {
+func Programs(t *testing.T, broker, variable string) {
 	ctx, database := t.Context(), testenv.Database(t)
 	pool := testenv.Connect(t, database)
-	start := func(program string) *stack.Process {
-		return testenv.Start(t, stack.Command{Path: testenv.Build(t, importPath+"/"+program), Env: []string{"DATABASE_URL=" + database, variable}})
+	module, addr := "github.com/pgonce/pgonce/"+strings.ToLower(broker), stack.FreeAddr()
+	env := []string{"DATABASE_URL=" + database, "ADMIN_ADDR=" + addr, variable}
+	start := func(program string, args ...string) *stack.Process {
+		return testenv.Start(t, stack.Command{Path: testenv.Build(t, module+"/"+program), Args: args, Env: env})
+	}
+	command := func(args ...string) string {
+		cmd := exec.CommandContext(ctx, testenv.Build(t, module+"/cmd/relay"), args...) //nolint:gosec // The test's own program.
+		cmd.Env = env
+		output, err := cmd.CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		return string(output)
 	}
 	numbers := func(query string, args ...any) []int {
 		rows, _ := pool.Query(ctx, query, args...)
@@ -40,7 +53,7 @@ func Examples(t *testing.T, importPath, variable string) {
 		require.NoError(t, err)
 		return found
 	}
-	require.NoError(t, migrations.Apply(ctx, pool, migrations.Config{}))
+	command("migrate")
 	_, err := pool.Exec(ctx, enqueueSQL, 1, events)
 	require.NoError(t, err)
 	obstacle, err := pool.Begin(ctx)
@@ -49,14 +62,27 @@ func Examples(t *testing.T, importPath, variable string) {
 	_, err = obstacle.Exec(ctx, obstructSQL, fatal)
 	require.NoError(t, err)
 
-	relay, doomed := start("relay"), start("consumer")
+	relay, doomed := start("cmd/relay", "run"), start("example/consumer")
 	testenv.Eventually(t, "the consumer to reach the obstacle", func() bool {
 		return numbers(obstructedSQL)[0] > 0 && numbers(`SELECT count(*) FROM pgonce.inbox`)[0] > 0
 	})
 	doomed.Kill()
 	require.NoError(t, obstacle.Rollback(ctx))
-	successor := start("consumer")
+	successor := start("example/consumer")
 	testenv.Eventually(t, "every event", func() bool { return len(numbers(receivedSQL)) >= events })
+
+	require.Contains(t, command("doctor"), broker+" answers")
+	require.Contains(t, command("status"), "watch "+broker+"'s queues")
+	for path, want := range map[string]string{"/healthz": "ok", "/readyz": "ready", "/metrics": "pgonce_", "/": "<html"} {
+		request, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+addr+path, nil)
+		request.Close = true
+		response, err := http.DefaultClient.Do(request)
+		require.NoError(t, err)
+		body, err := io.ReadAll(response.Body)
+		require.NoError(t, errors.Join(err, response.Body.Close()))
+		require.Equal(t, http.StatusOK, response.StatusCode, "%s: %s", path, body)
+		require.Contains(t, string(body), want, path)
+	}
 
 	stopping, cancel := context.WithTimeout(ctx, testenv.Patience)
 	defer cancel()
