@@ -100,13 +100,14 @@ func (w *worker) timedOut(ctx context.Context, f *failure) *failure {
 // attempt is the handlers' part of a transaction. It holds copies of all that
 // it needs, since it may be left running after its worker has moved on.
 type attempt struct {
-	ctx      context.Context
-	loan     *lent.Loan
-	report   *reporter
-	consumer string
-	messages []Message
-	routes   []*route // one for each message, or one batch handler for all
-	spans    spans
+	ctx        context.Context
+	loan       *lent.Loan
+	report     *reporter
+	consumer   string
+	middleware []Middleware
+	messages   []Message
+	routes     []*route // one for each message, or one batch handler for all
+	spans      spans
 }
 
 // outcome is the first failure of an attempt, with the index of the message at fault.
@@ -116,7 +117,7 @@ type outcome struct {
 }
 
 func (w *worker) newAttempt(ctx context.Context, l *lent.Loan, jobs []*job) *attempt {
-	a := &attempt{ctx: ctx, loan: l, report: w.in.report, consumer: w.in.cfg.Consumer, messages: make([]Message, len(jobs))}
+	a := &attempt{ctx: ctx, loan: l, report: w.in.report, consumer: w.in.cfg.Consumer, middleware: w.run.middleware, messages: make([]Message, len(jobs))}
 	for i, j := range jobs {
 		a.messages[i] = j.Item.Message
 		a.messages[i].Attempt = j.Attempts + 1
@@ -172,12 +173,7 @@ func (a *attempt) runOne(i int) (out outcome) {
 			out.err = detach.Panicked(cause)
 		}
 	}()
-	if r.many != nil {
-		out.suspect, out.err = r.many(ctx, a.loan, messages)
-	} else {
-		out.err = r.one(ctx, a.loan, &messages[0])
-	}
-	if out.err == nil {
+	if out = r.callThrough(ctx, a.middleware, a.loan, messages, out.suspect); out.err == nil {
 		out.err = a.loan.Verdict()
 	}
 	return out

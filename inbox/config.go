@@ -2,6 +2,7 @@ package inbox
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -71,10 +72,17 @@ type Config struct {
 
 	// Identify gives records from other producers their identity. An empty
 	// Source or Type defaults to the topic. With an empty BizID the record is
-	// read as usual; with an error it is parked. IdentifyBy makes the common ones.
+	// read as usual; with an error it is parked. An empty Tenant defaults to the
+	// one that the producer sent. IdentifyBy makes the common ones.
 	// Identify must be quick, safe for concurrent use, and give a record the
 	// same answer every time.
 	Identify func(Record) (Identity, error)
+
+	// OnParked, if set, is told of each message that this instance has parked, after
+	// that has committed. m.Attempt is how often it failed. Calls come one at a time,
+	// apart from the handlers, and each has Timeout. A panic is logged. It is a notice,
+	// not a record: a crash may skip it, and so may a backlog of 10,000 calls or 64 MB.
+	OnParked func(ctx context.Context, m Message, reason string)
 
 	// Logger defaults to slog.Default.
 	Logger *slog.Logger

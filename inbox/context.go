@@ -3,6 +3,9 @@ package inbox
 import (
 	"cmp"
 	"context"
+	"slices"
+	"strings"
+	"unicode/utf8"
 
 	"go.opentelemetry.io/otel/baggage"
 
@@ -16,6 +19,28 @@ import (
 // and m as their cause. The context of any other handler names its message already.
 func CausedBy(ctx context.Context, m Message) context.Context {
 	return handling.CausedBy(withBaggage(ctx, &m), m.asCause())
+}
+
+// OwnHeaders returns a copy of the headers that the application set, to be a
+// follow-up event's Headers. It leaves out those that describe this one event,
+// such as ce_* and the content type, those that travel by themselves, such as the
+// trace and the correlation, and those that are not text.
+func (m Message) OwnHeaders() map[string]string {
+	own := make(map[string]string, len(m.Headers))
+	for name, value := range m.Headers {
+		if both := name + "=" + value; name != "" && !wire.OfOneEvent(name) && utf8.ValidString(both) && !strings.ContainsRune(both, 0) {
+			own[name] = value
+		}
+	}
+	return own
+}
+
+// withTenantOf gives ctx the tenant of ids, if they have one and the same.
+func withTenantOf(ctx context.Context, ids []Identity) context.Context {
+	if ids[0].Tenant == "" || slices.ContainsFunc(ids, func(id Identity) bool { return id.Tenant != ids[0].Tenant }) {
+		return ctx
+	}
+	return handling.WithTenant(ctx, ids[0].Tenant)
 }
 
 // handlerContext is the context for one attempt at one message.

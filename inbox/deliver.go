@@ -18,7 +18,7 @@ func (r *run) deliver(delivery context.Context, records []Record) {
 	for i, rec := range records {
 		m, err := read(rec, r.in.cfg.Identify)
 		j := &jobs[i]
-		j.Delivery, j.Bytes = delivery, len(rec.Payload)
+		j.Delivery, j.Bytes, j.Tenant = delivery, len(rec.Payload), m.Tenant
 		j.Item = item{Message: m, stored: m.stored(), origin: rec.Origin, route: r.routes.ofMessage(&m), done: rec.Done, epoch: epoch, hasEpoch: hasEpoch}
 		if err != nil {
 			j.Item.route = r.routeWithoutIdentity(rec, &m)

@@ -155,7 +155,8 @@ func FuzzReadLeavesTheRecordAloneAndParksItAsItCame(f *testing.F) {
 			require.Equal(t, string(payload), string(rec.Payload))
 			if err != nil {
 				require.NotContains(t, err.Error(), "panic")
-				require.Equal(t, Message{Identity: Identity{BizID: m.BizID}, ID: m.ID, Topic: "orders", Key: m.Key, Time: m.Time, Headers: headers, Payload: rec.Payload}, m)
+				require.Equal(t, Message{Identity: Identity{BizID: m.BizID}, ID: m.ID, Topic: "orders", Key: m.Key, Time: m.Time, Headers: headers, Payload: rec.Payload,
+					Correlation: m.Correlation, Cause: headers[wire.Cause], orderKey: m.Key}, m)
 			} else {
 				require.NotContains(t, []string{m.Source, m.Type, m.BizID}, "")
 			}

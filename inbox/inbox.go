@@ -21,10 +21,11 @@ type Inbox struct {
 	store  *inboxstore.Consumer
 	report *reporter
 
-	mu       sync.Mutex
-	routes   routes
-	mistakes error // in registration
-	running  *run
+	mu         sync.Mutex
+	routes     routes
+	middleware []Middleware
+	mistakes   error // in registration
+	running    *run
 }
 
 // New checks cfg and returns an inbox on pool. It does not connect.

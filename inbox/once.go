@@ -16,7 +16,8 @@ import (
 // Once runs fn unless id has been applied before, and reports whether it ran.
 // It gives webhooks, jobs and hand-written consumers the inbox's guarantee, and
 // needs no Run. The claim and fn's writes commit when the caller commits tx;
-// until then, another Once with the same identity waits.
+// until then, another Once with the same identity waits. Events that fn enqueues
+// get id's tenant.
 //
 // If fn fails or panics, its writes and the claim are undone, even if the
 // caller goes on to commit. fn's error is returned as it is. Where they cannot be
@@ -53,7 +54,7 @@ func (in *Inbox) OnceMany(ctx context.Context, tx pgx.Tx, ids []Identity, fn fun
 	}, func(fresh []int) error {
 		terms := lent.On(tx.Conn())
 		defer terms.Recall()
-		if err := fn(ctx, terms.Lend(tx), fresh); err != nil {
+		if err := fn(withTenantOf(ctx, ids), terms.Lend(tx), fresh); err != nil {
 			return err
 		}
 		return terms.Verdict()
@@ -87,7 +88,7 @@ func (in *Inbox) OnceManySQL(ctx context.Context, tx *sql.Tx, ids []Identity, fn
 			return value, err
 		},
 		abort: func(context.Context) { _ = tx.Rollback() },
-	}, func(fresh []int) error { return fn(ctx, tx, fresh) })
+	}, func(fresh []int) error { return fn(withTenantOf(ctx, ids), tx, fresh) })
 }
 
 var errNilOnce = errors.New("inbox: the transaction or the function is nil: pass both")

@@ -54,6 +54,7 @@ func (w *worker) jobOfRow(row *inboxstore.Row, stored *inboxstore.Message) *job 
 		}
 	}
 	j.Item = item{Message: m, stored: m.stored(), origin: stored.Origin, route: w.run.routes.ofMessage(&m), row: row, unclaimed: unclaimed}
+	j.Tenant = m.Tenant
 	// A row that has yet to be claimed, or whose type is ignored, gets no class and so runs alone.
 	if !unclaimed && j.Item.route != ignored {
 		j.Class = w.run.classes[j.Item.route]

@@ -27,11 +27,13 @@ const (
 
 // run is the state of one call of Run.
 type run struct {
-	in     *Inbox
-	routes routes
-	source Source
-	stop   func()
-	health health
+	in         *Inbox
+	routes     routes
+	middleware []Middleware
+	parked     *notifier
+	source     Source
+	stop       func()
+	health     health
 
 	screen     *screen // nil without a filter
 	dispatcher *dispatcher
@@ -55,7 +57,7 @@ func newRun(ctx context.Context, in *Inbox, rs routes, source Source, stop func(
 		MaxAttempts: cfg.MaxAttempts, RetryDelay: cfg.RetryDelay, MaxHeldPerKey: cfg.MaxHeldPerKey, ParkMismatches: cfg.ParkMismatches,
 	}, cfg.Concurrency)
 	r := &run{
-		in: in, routes: rs, source: source, stop: stop,
+		in: in, routes: rs, source: source, stop: stop, middleware: in.middleware, parked: newNotifier(in),
 		health: health{log: in.report.log, stopping: ctx.Done(), waiting: make([]stopwatch, cfg.Concurrency)},
 		screen: newScreen(in), dispatcher: newDispatcher(s), classes: map[*route]*class{unhandled: s.NewClass(1)},
 		pollWanted: make(chan struct{}, 1),
@@ -84,6 +86,7 @@ func (r *run) consume(ctx context.Context) error {
 
 	drain, endDrain := pace.Linger(ctx, drainTime)
 	defer endDrain()
+	defer r.parked.start(drain)()
 	var wg sync.WaitGroup
 	for i := range in.cfg.Concurrency {
 		wg.Go(func() { (&worker{run: r, in: in, waiting: &r.health.waiting[i]}).work(ctx, drain) })

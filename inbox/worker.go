@@ -47,6 +47,7 @@ func (w *worker) work(ctx, drain context.Context) {
 		}
 		w.reportCaps()
 		w.in.report.batch(drain, w.batch.Jobs, began)
+		w.run.parked.add(drain, w.batch.Jobs)
 		w.run.dispatcher.giveBack(&w.batch)
 		if f != nil || ctx.Err() != nil || w.nextIsStale() {
 			w.giveUpNext(drain)

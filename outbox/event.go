@@ -146,7 +146,7 @@ func checkHeader(name, value string) error {
 	case name == "":
 		return errors.New("Event.Headers has an empty name: name each header")
 	case wire.Reserved(name):
-		return fmt.Errorf("Event.Headers: %q is reserved: choose another name", name)
+		return fmt.Errorf("Event.Headers: %q is reserved: choose another name, or pass a message's headers on with its OwnHeaders", name)
 	case !storable(name) || !storable(value):
 		return fmt.Errorf("Event.Headers: %.80q holds a NUL or invalid UTF-8: encode binary data, for instance as base64", name)
 	case len(value) > maxNameBytes && strings.EqualFold(name, wire.ContentType):

@@ -6,6 +6,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -38,10 +39,13 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 	}
 	events := make([]Event, len(messages))
 	for i, m := range messages {
+		// A message that was consumed and is published again has its tenant folded in.
+		tenant, _ := identity.Unfold(m.Metadata[wire.Source])
 		events[i] = Event{
+			Tenant:  tenant,
 			Topic:   topic,
 			Type:    cmp.Or(m.Metadata[wire.Type], m.Metadata[cqrsName], topic),
-			Key:     m.Metadata[wire.Key],
+			Key:     identity.Plain(tenant, m.Metadata[wire.Key]),
 			BizID:   cmp.Or(m.Metadata[wire.BizID], m.UUID),
 			Payload: m.Payload,
 			Headers: map[string]string{},

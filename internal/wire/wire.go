@@ -144,3 +144,14 @@ func Reserved(name string) bool {
 	}
 	return false
 }
+
+// OfOneEvent reports whether a header describes its event, or is set anew for each
+// event, and so must not be copied to another.
+func OfOneEvent(name string) bool {
+	name = strings.ToLower(name)
+	switch name {
+	case ContentType, TraceParent, "tracestate", DeliveryKey, WatermillID:
+		return true
+	}
+	return strings.HasPrefix(name, "ce_") || strings.HasPrefix(name, "pgonce_")
+}

@@ -87,8 +87,12 @@ DECLARE
     size_limit bigint := coalesce(nullif(nullif(current_setting('pgonce.max_event_bytes', true), '')::bigint, 0), 1000000);
     header  record;
     problem text;
+    tenant_prefix text := ''; -- what for_tenant has put before the source, and the key gets too
 BEGIN
     source := {schema}.trim_space(source);
+    IF starts_with(source COLLATE "C", 'pgonce-tenant:') THEN
+        tenant_prefix := CASE WHEN {schema}.tenant_of(source) <> '' THEN split_part(source COLLATE "C", '/', 1) || '/' ELSE '' END;
+    END IF;
     key := coalesce(nullif(key, ''), nullif(biz_id, ''));
     headers := nullif(nullif(headers, 'null'), '{}');
     problem := CASE
@@ -103,6 +107,7 @@ BEGIN
         WHEN octet_length(biz_id) > 255 THEN 'biz_id is over 255 bytes: shorten or hash it'
         WHEN octet_length(occurrence) > 255 THEN 'occurrence is over 255 bytes: shorten it'
         WHEN octet_length(key) > 1024 THEN 'key is over 1024 bytes: shorten or hash it'
+        WHEN octet_length(tenant_prefix || key) > 1024 THEN 'tenant and key are stored together, and are over 1024 bytes: shorten or hash the key'
         WHEN jsonb_typeof(headers) <> 'object' THEN 'headers is not a JSON object: pass an object of strings'
         WHEN deliver_at IS NOT NULL AND delay IS NOT NULL THEN 'deliver_at and delay are both set: give one'
         WHEN delay < '0' THEN 'delay is negative: give zero or more'
@@ -144,10 +149,10 @@ BEGIN
     biz_id := coalesce(nullif(biz_id, ''), new_id);
     IF due IS NULL THEN
         INSERT INTO {schema}.outbox (id, source, topic, type, key, biz_id, content_type, headers, payload)
-        VALUES (new_id, source, topic, type, coalesce(key, new_id), biz_id, content_type, headers, payload);
+        VALUES (new_id, source, topic, type, tenant_prefix || coalesce(key, new_id), biz_id, content_type, headers, payload);
     ELSE
         INSERT INTO {schema}.outbox_scheduled (due_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
-        VALUES (due, new_id, source, topic, type, coalesce(key, new_id), biz_id,
+        VALUES (due, new_id, source, topic, type, tenant_prefix || coalesce(key, new_id), biz_id,
             coalesce(nullif(occurrence, ''), {schema}.occurrence_of(deliver_at, delay)), content_type, headers, payload);
     END IF;
     RETURN new_id;

@@ -75,7 +75,11 @@ func identityOf(rec Record, custom Custom) (id identity.Parts, err error) {
 		// Config.Identify may name a tenant. If it only replaces the source, the
 		// producer's tenant stays, or two tenants' events would pass for duplicates.
 		inSource, source := identity.Unfold(id.Source)
-		id.Source = identity.Fold(cmp.Or(tenant, inSource, sentTenant(rec)), source)
+		tenant = cmp.Or(tenant, inSource, sentTenant(rec))
+		// Stored as a digest, the source would hide its tenant from an operator's commands.
+		if id.Source = identity.Fold(tenant, source); tenant != "" && identity.Stored(id.Source) != id.Source {
+			return id, fmt.Errorf("Config.Identify: the tenant and the source are stored together, and must fit %d bytes of plain text: hash the tenant", identity.MaxBytes)
+		}
 	}
 	return id, nil
 }

@@ -109,7 +109,7 @@ func (s *Scheduler[T]) fillWithRows(b *Batch[T], now time.Time) {
 		return room
 	}
 	room := limit(b.class.room(now), first)
-	for q.head != nil && q.head.State == state.Loaded && q.head.Class == b.class {
+	for q.head != nil && q.head.State == state.Loaded && q.head.Class == b.class && q.head.Tenant == first.Tenant {
 		if room = limit(room, q.head); len(b.Jobs) >= room {
 			break
 		}

@@ -6,10 +6,14 @@
 package schedule
 
 import (
+	"slices"
 	"time"
 
 	"github.com/pgonce/pgonce/inbox/internal/state"
 )
+
+// mostPassedOver bounds how many queues of other tenants one batch looks past.
+const mostPassedOver = 2048
 
 // Scheduler holds the queues.
 type Scheduler[T any] struct {
@@ -19,6 +23,8 @@ type Scheduler[T any] struct {
 	turn    int // classes take turns
 	// These hold the jobs in the states of the same names. loaded also has those that are FailingAgain.
 	failing, deferring, due, loaded *Class[T]
+
+	passedOver []*Queue[T] // fill's, kept for its capacity
 
 	redrives redrives
 	paused   bool
@@ -146,14 +152,22 @@ func (s *Scheduler[T]) fill(b *Batch[T], room int) (revoked []*Job[T]) {
 	c := b.class
 	belongs := func(j *Job[T]) bool { return j != nil && s.classOf(j) == c }
 	fits := func(j *Job[T]) bool { return len(b.Jobs) < room && (j.ShareLimit == 0 || len(b.Jobs) < j.ShareLimit) }
-	for c.head != nil && len(b.Jobs) < room {
+	// Only a Queued job goes to a handler, so the others need not keep to a tenant.
+	ofTenant := func(j *Job[T]) bool {
+		return len(b.Jobs) == 0 || j.State != state.Queued || j.Tenant == b.Jobs[0].Tenant
+	}
+	for c.head != nil && len(b.Jobs) < room && len(s.passedOver) < mostPassedOver {
 		q := c.head
 		if belongs(q.head) && !fits(q.head) {
 			break
 		}
 		c.head, q.nextReady = q.nextReady, nil
+		if belongs(q.head) && !ofTenant(q.head) {
+			s.passedOver = append(s.passedOver, q)
+			continue
+		}
 		before := len(b.Jobs)
-		for belongs(q.head) && fits(q.head) {
+		for belongs(q.head) && fits(q.head) && ofTenant(q.head) {
 			j := q.pop()
 			if j.Revoked() {
 				revoked = append(revoked, j)
@@ -167,6 +181,12 @@ func (s *Scheduler[T]) fill(b *Batch[T], room int) (revoked []*Job[T]) {
 			s.makeReady(q, false)
 		}
 	}
+	// Other tenants' queues keep their places, so the next batch is for the one that has waited longest.
+	for _, q := range slices.Backward(s.passedOver) {
+		s.makeReady(q, true)
+	}
+	clear(s.passedOver)
+	s.passedOver = s.passedOver[:0]
 	return revoked
 }
 
