@@ -20,6 +20,8 @@ type dispatcher struct {
 	watched map[<-chan struct{}]func() bool
 	stopped bool
 	idle    int // workers that wait in take
+	// rest is nil except under pgoncetest: see lockstep.go.
+	rest *rest
 }
 
 func newDispatcher(s *schedule.Scheduler[item]) *dispatcher {
@@ -87,6 +89,7 @@ func (d *dispatcher) take(b *batch) bool {
 			return true
 		}
 		d.idle++
+		d.rest.mayHaveBegun()
 		d.wake.Wait()
 		d.idle--
 	}
@@ -114,12 +117,17 @@ func (d *dispatcher) giveBack(b *batch) {
 	if d.stopped {
 		left = append(left, d.scheduler.Remove(everything)...)
 	}
+	for _, w := range waits {
+		d.rest.waitBegan(w.For)
+	}
+	d.rest.worked()
 	d.unlock()
 	for _, w := range waits {
 		time.AfterFunc(w.For, func() {
 			d.mu.Lock()
 			defer d.unlock()
 			d.scheduler.Resume(w.Queue)
+			d.rest.waitEnded(w.For)
 		})
 	}
 	answer(left)

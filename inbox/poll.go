@@ -40,6 +40,8 @@ func (r *run) pollSoon() {
 
 // poll returns how long the next one may wait.
 func (r *run) poll(ctx context.Context) (time.Duration, error) {
+	r.polling.Lock()
+	defer r.polling.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	dueKeys := r.dispatcher.dueKeys()

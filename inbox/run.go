@@ -47,6 +47,7 @@ type run struct {
 	paused     []string
 	pollCursor inboxstore.PollCursor
 	pollWanted chan struct{}
+	polling    sync.Mutex // pgoncetest polls too
 
 	warnOfSettings sync.Once
 }
@@ -55,6 +56,7 @@ func newRun(ctx context.Context, in *Inbox, rs routes, source Source, stop func(
 	cfg := &in.cfg
 	s := schedule.New[item](state.Policy{
 		MaxAttempts: cfg.MaxAttempts, RetryDelay: cfg.RetryDelay, MaxHeldPerKey: cfg.MaxHeldPerKey, ParkMismatches: cfg.ParkMismatches,
+		NoQuickTries: inLockstep(source),
 	}, cfg.Concurrency)
 	r := &run{
 		in: in, routes: rs, source: source, stop: stop, middleware: in.middleware, parked: newNotifier(in),
@@ -62,6 +64,7 @@ func newRun(ctx context.Context, in *Inbox, rs routes, source Source, stop func(
 		screen: newScreen(in), dispatcher: newDispatcher(s), classes: map[*route]*class{unhandled: s.NewClass(1)},
 		pollWanted: make(chan struct{}, 1),
 	}
+	r.offerControls()
 	viaPgx, viaSQL := s.NewClass(cfg.SharedTransaction), s.NewClass(cfg.SharedTransaction)
 	for _, route := range rs {
 		switch {
@@ -91,7 +94,9 @@ func (r *run) consume(ctx context.Context) error {
 	for i := range in.cfg.Concurrency {
 		wg.Go(func() { (&worker{run: r, in: in, waiting: &r.health.waiting[i]}).work(ctx, drain) })
 	}
-	wg.Go(func() { r.keepPolling(ctx, nextPoll) })
+	if !inLockstep(r.source) {
+		wg.Go(func() { r.keepPolling(ctx, nextPoll) })
+	}
 	wg.Go(func() { in.keepClean(ctx) })
 	if r.screen != nil {
 		wg.Go(func() { r.screen.run(ctx, r.dispatcher) })

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/oklog/ulid/v2"
@@ -22,8 +21,10 @@ import (
 // in a rebalance, and then to both again. It calls newInbox for each instance;
 // they must use the harness's schema. Of the message, only Type is required.
 //
-// The error says why the message was not applied: it is parked, held, or still
-// failing after three tries. A duplicate or an ignored type is no error.
+// A scheduled event stops waiting, so it is then too late to cancel it.
+//
+// The error says why the message was not applied: it is parked, held, cancelled,
+// or still failing after three tries. A duplicate or an ignored type is no error.
 func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 	h.t.Helper()
 	if newInbox == nil || m.Type == "" {
@@ -32,6 +33,9 @@ func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 	first, second := newInbox(), newInbox()
 	if first == second {
 		h.must(errors.New("newInbox returned the same inbox twice: call inbox.New in it"))
+	}
+	if err := h.release(m); err != nil {
+		return err
 	}
 	m.ID, m.Source = cmp.Or(m.ID, ulid.Make().String()), cmp.Or(m.Source, "pgoncetest")
 	m.BizID, m.Topic = cmp.Or(m.BizID, m.ID), cmp.Or(m.Topic, "pgoncetest")
@@ -47,18 +51,18 @@ func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 // Pump delivers the outbox's events of some topics to an inbox, in order, and
 // goes on until its handlers enqueue no more of them. The inbox must use the
 // harness's schema. Each call starts from the first event, so what an earlier
-// one delivered comes again, as duplicates. Scheduled events are left waiting:
-// pass one from Enqueued to Deliver. The error is as for Deliver.
+// one delivered comes again, as duplicates. Events that are not yet due are left
+// waiting: see [Harness.Advance]. The error is as for Deliver.
 func (h *Harness) Pump(in *inbox.Inbox, topics ...string) error {
 	h.t.Helper()
-	if len(topics) == 0 {
-		h.must(errors.New("no topics: name those that the inbox reads"))
-	}
 	seen := map[string]bool{}
 	return h.run([]*inbox.Inbox{in}, topics, func(ctx context.Context) (fresh []inbox.Message, err error) {
-		events, err := h.events(ctx)
+		if err := h.releaseDue(ctx, h.clock.now); err != nil {
+			return nil, err
+		}
+		events, err := h.events(ctx, 0, false)
 		for _, e := range events {
-			if e.waitingSince == nil && slices.Contains(topics, e.Topic) && !seen[e.ID] {
+			if slices.Contains(topics, e.Topic) && !seen[e.ID] {
 				seen[e.ID], fresh = true, append(fresh, e.Message)
 			}
 		}
@@ -66,64 +70,56 @@ func (h *Harness) Pump(in *inbox.Inbox, topics ...string) error {
 	})
 }
 
+// release moves a message into the log if it is scheduled, as a relay would have
+// before any consumer got it. It refuses one that no relay could send any more.
+func (h *Harness) release(m inbox.Message) error {
+	h.t.Helper()
+	ctx, cancel := h.context()
+	defer cancel()
+	var named identity.Parts
+	if m.ID == "" {
+		named = identity.Parts{Source: identity.Fold(m.Tenant, m.Source), Type: m.Type, BizID: m.BizID, Occurrence: m.Occurrence}.Stored()
+	}
+	h.must(h.outbox.ReleaseEarly(ctx, []string{identity.Stored(m.ID)}, named))
+	if !h.shownWaiting[m.ID] {
+		return nil
+	}
+	events, err := h.events(ctx, 0, false)
+	h.must(err)
+	if !slices.ContainsFunc(events, func(e event) bool { return e.ID == m.ID }) {
+		return fmt.Errorf("message %q of type %q was cancelled in time, so no consumer ever gets it", m.BizID, m.Type)
+	}
+	return nil
+}
+
 // run gives every inbox each round of messages, until next returns none.
 func (h *Harness) run(inboxes []*inbox.Inbox, topics []string, next func(context.Context) ([]inbox.Message, error)) error {
 	h.t.Helper()
-	if slices.Contains(inboxes, nil) {
-		h.must(errors.New("the inbox is nil: pass one from inbox.New"))
-	}
-	limit, cancel := h.context()
+	ctx, cancel := h.context()
 	defer cancel()
-	ctx, stop := context.WithCancelCause(limit)
-	var running sync.WaitGroup
-	defer running.Wait()
-	defer stop(nil)
-	wait := func(done <-chan struct{}) {
-		h.t.Helper()
-		select {
-		case <-done:
-		case <-ctx.Done():
-			h.must(fmt.Errorf("the inbox did not finish: %w", context.Cause(ctx)))
-		}
-	}
-
-	feeds := make([]*feed, len(inboxes))
+	consumers := make([]*consumer, len(inboxes))
 	for i, in := range inboxes {
-		feeds[i] = &feed{topics: topics, started: make(chan struct{})}
-		running.Go(func() { stop(in.Run(ctx, feeds[i])) })
+		consumers[i] = h.start(in, topics, false)
+		defer consumers[i].stop()
 	}
-	for _, f := range feeds {
-		wait(f.started)
-	}
-	consumer := feeds[0].consumer
-	h.must(h.checkConsumer(ctx, consumer))
-
-	var delivered [][]string
+	delivered := [][]string{}
 	for {
 		messages, err := next(ctx)
 		h.must(err)
 		if len(messages) == 0 {
 			break
 		}
-		answers := make(chan struct{}, len(messages)*len(feeds))
-		records := make([]inbox.Record, len(messages))
-		for i, m := range messages {
-			records[i], delivered = record(m), append(delivered, storedNames(m))
-			// Only an inbox that is stopping gives a record up, and wait reports that.
-			records[i].Done = func(err error) {
-				if err == nil {
-					answers <- struct{}{}
-				}
-			}
+		for _, m := range messages {
+			delivered = append(delivered, storedNames(m))
 		}
-		for _, f := range feeds {
-			f.deliver(ctx, records)
+		for _, c := range consumers {
+			c.give(messages)
 		}
-		for range cap(answers) {
-			wait(answers)
+		for _, c := range consumers {
+			h.must(c.awaitAnswers(ctx))
 		}
 	}
-	failures, err := h.failures(ctx, consumer, topics, delivered)
+	failures, err := h.failures(ctx, consumers[0].name, topics, delivered)
 	h.must(err)
 	return errors.Join(failures...)
 }
@@ -145,7 +141,8 @@ func storedNames(m inbox.Message) (names []string) {
 	return names
 }
 
-// failures describes the messages with one of these IDs or identities that are set aside.
+// failures describes the messages with one of these IDs or identities that are set aside,
+// or all such messages if delivered is nil.
 func (h *Harness) failures(ctx context.Context, consumer string, topics []string, delivered [][]string) ([]error, error) {
 	aside, err := inboxstore.NewConsumer(h.pool, h.schema, consumer).FindAside(ctx, topics, delivered)
 	var failures []error
@@ -178,22 +175,4 @@ func record(m inbox.Message) inbox.Record {
 		headers[wire.Time] = m.Time.UTC().Format(time.RFC3339Nano)
 	}
 	return inbox.Record{Topic: m.Topic, Key: m.Key, Headers: headers, Payload: m.Payload, Time: time.Now(), Origin: m.ID}
-}
-
-// feed is a source that hands its deliver function to the harness.
-type feed struct {
-	topics  []string
-	started chan struct{}
-
-	consumer string
-	deliver  func(context.Context, []inbox.Record)
-}
-
-func (f *feed) Topics() []string { return f.topics }
-
-func (f *feed) Consume(ctx context.Context, consumer string, deliver func(context.Context, []inbox.Record)) error {
-	f.consumer, f.deliver = consumer, deliver
-	close(f.started)
-	<-ctx.Done()
-	return nil
 }

@@ -1,5 +1,5 @@
 // Package pgoncetest tests producers and handlers on a real PostgreSQL, with no
-// broker and no relay.
+// broker and no relay, and with a clock that the test moves.
 package pgoncetest
 
 import (
@@ -22,7 +22,7 @@ import (
 	"github.com/pgonce/pgonce/outbox"
 )
 
-// callTimeout bounds each call.
+// callTimeout bounds each call, and in Advance each stop of the clock.
 const callTimeout = time.Minute
 
 // Harness looks at one pgonce schema for one test, and sees all that is
@@ -32,19 +32,30 @@ type Harness struct {
 	t      testing.TB
 	pool   *pgxpool.Pool
 	schema schema.Name
+	outbox *outboxstore.Store
+
+	clock     clock
+	consumers []*consumer // those given to Start
+	// readUpTo is the position of the last event that they have been offered in this call.
+	readUpTo              int64
+	mostRounds, mostStops int
+	// shownWaiting has the IDs of the events that Enqueued returned while they were scheduled.
+	shownWaiting map[string]bool
 }
 
 // New migrates a schema, "pgonce" if the name is empty, and returns its harness.
 // Tests that run in parallel need a schema or a database each.
 func New(t testing.TB, pool *pgxpool.Pool, schemaName string) *Harness {
 	t.Helper()
-	h := &Harness{t: t, pool: pool}
+	h := &Harness{t: t, pool: pool, shownWaiting: map[string]bool{}, mostRounds: mostRounds, mostStops: mostStops}
 	var err error
 	h.schema, err = schema.Parse(schemaName)
 	h.must(err)
 	ctx, cancel := h.context()
 	defer cancel()
 	h.must(migrations.Apply(ctx, pool, migrations.Config{Schema: schemaName}))
+	h.outbox = outboxstore.New(pool, h.schema)
+	h.must(h.startClock(ctx))
 	return h
 }
 
@@ -59,6 +70,9 @@ func (h *Harness) Enqueued(want outbox.Event) inbox.Message {
 	all, matching := h.find(want)
 	if len(matching) != 1 {
 		h.t.Fatalf("pgoncetest: %d events match, want 1: %s\nthe outbox has %s", len(matching), describe(want), list(all))
+	}
+	if matching[0].waitingSince != nil {
+		h.shownWaiting[matching[0].ID] = true
 	}
 	return matching[0].Message
 }
@@ -88,10 +102,12 @@ type event struct {
 	inbox.Message
 	// waitingSince is set while it is scheduled.
 	waitingSince *time.Time
+	position     int64
 }
 
-func (h *Harness) events(ctx context.Context) ([]event, error) {
-	stored, err := outboxstore.New(h.pool, h.schema).AllEvents(ctx)
+// events returns the log after a position and then, if asked, the scheduled events.
+func (h *Harness) events(ctx context.Context, after int64, scheduled bool) ([]event, error) {
+	stored, err := h.outbox.AllEvents(ctx, after, scheduled)
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +118,7 @@ func (h *Harness) events(ctx context.Context) ([]event, error) {
 			return nil, err
 		}
 		m.Metadata[wire.WatermillID] = e.ID
-		events[i] = event{waitingSince: e.WaitingSince, Message: inbox.Message{
+		events[i] = event{waitingSince: e.WaitingSince, position: e.Position, Message: inbox.Message{
 			Identity: inbox.Identity{Source: e.Source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence},
 			ID:       e.ID, Topic: e.Topic, Key: e.Key, Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
 		}}
@@ -114,7 +130,7 @@ func (h *Harness) find(want outbox.Event) (all, matching []event) {
 	h.t.Helper()
 	ctx, cancel := h.context()
 	defer cancel()
-	all, err := h.events(ctx)
+	all, err := h.events(ctx, 0, true)
 	h.must(err)
 	for _, e := range all {
 		if e.matches(want) {

@@ -20,8 +20,9 @@ func (c *Consumer) IsRegistered(ctx context.Context) (registered bool, err error
 }
 
 const findAsideSQL = `SELECT type, biz_id, reason, parked_at IS NOT NULL
-	FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND EXISTS (SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
-		WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence))
+	FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND CASE WHEN $3::text = 'null' THEN true ELSE EXISTS (
+		SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
+		WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence)) END
 	ORDER BY seq LIMIT 20`
 
 // FoundAside is a message that is set aside. Its Reason is empty if it is only held.
@@ -32,9 +33,10 @@ type FoundAside struct {
 
 // FindAside returns the oldest few rows of some topics that share an ID or an identity
 // with one of messages. Each of those is an ID, a source, a type, a biz ID and an occurrence.
+// If messages is nil, any row will do.
 func (c *Consumer) FindAside(ctx context.Context, topics []string, messages [][]string) (found []FoundAside, err error) {
 	encoded, err := json.Marshal(messages)
-	if err != nil || messages == nil {
+	if err != nil {
 		return nil, err
 	}
 	err = session.Transact(ctx, c.pool, func(tx pgx.Tx) error {

@@ -132,6 +132,12 @@ func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func
 	return r.LogPage, err
 }
 
+// Appends the scheduled events of the CTE due to the log.
+const appendDueSQL = `
+	INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
+	SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
+	FROM due ORDER BY due_at, seq`
+
 // Another transaction's lock on a row means that it is being cancelled, so the row
 // is skipped. Locking the term is a write, so it is done only when something is due.
 const releaseDueSQL = `
@@ -146,46 +152,23 @@ const releaseDueSQL = `
 			WHERE bytes_before < $4::bigint))
 		RETURNING *
 	), released AS (
-		INSERT INTO {schema}.outbox (scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
-		SELECT scheduled_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload
-		FROM due ORDER BY due_at, seq RETURNING 1
+		` + appendDueSQL + ` RETURNING 1
 	)
-	SELECT count(*) FROM released`
+	SELECT count(*), coalesce((SELECT min(next_at) FROM {schema}.outbox_recurring) <= now(), false) FROM released`
 
-// ReleaseDue moves a batch of scheduled events that are due into the log, and
-// returns how many. After the term it moves none.
+// ReleaseDue moves a batch of scheduled events that are due into the log, and then
+// a batch of ticks. It returns how many scheduled and recurring events it has dealt
+// with; unless that is 0, more may be due. After the term it moves only ticks, which
+// need no lease.
 func (l *Lease) ReleaseDue(ctx context.Context, limit Limit) (released int64, err error) {
+	var ticksDue bool
 	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
 		b.Queue(keepPlansSQL)
-		session.Scan(b.Queue(l.store.schema.SQL(releaseDueSQL), l.holder, l.Term, limit.Events, limit.Bytes), &released)
+		session.Scan(b.Queue(l.store.schema.SQL(releaseDueSQL), l.holder, l.Term, limit.Events, limit.Bytes), &released, &ticksDue)
 	})
-	return released, err
-}
-
-const allEventsSQL = `SELECT ` + wire.Columns + `, waiting_since FROM (
-		SELECT position, id, created_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
-			NULL::timestamptz AS waiting_since FROM {schema}.outbox
-		UNION ALL
-		SELECT seq, id, due_at, source, topic, type, key, biz_id, occurrence, content_type, headers, payload,
-			scheduled_at FROM {schema}.outbox_scheduled
-	) AS o WHERE ` + wire.NotBlank + ` ORDER BY waiting_since IS NOT NULL, position`
-
-// Enqueued is an event in the log, or one that is scheduled.
-type Enqueued struct {
-	wire.Event
-	// WaitingSince is set while it is scheduled. Time is then when it falls due.
-	WaitingSince *time.Time
-}
-
-// AllEvents returns the whole log, then the scheduled events. It has no limit, so it is for tests.
-func (s *Store) AllEvents(ctx context.Context) (all []Enqueued, err error) {
-	err = session.Transact(ctx, s.pool, func(tx pgx.Tx) error {
-		rows, _ := tx.Query(ctx, s.schema.SQL(allEventsSQL))
-		all, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (e Enqueued, err error) {
-			err = row.Scan(append(e.Fields(), &e.WaitingSince)...)
-			return e, err
-		})
-		return err
-	})
-	return all, err
+	if err != nil || !ticksDue {
+		return released, err
+	}
+	recurring, err := l.store.ReleaseTicks(ctx, time.Time{}, limit)
+	return released + recurring, err
 }

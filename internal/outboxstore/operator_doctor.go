@@ -33,7 +33,7 @@ const opLackingSQL = `
 		('outbox', 'SELECT INSERT DELETE'), ('outbox_position', 'SELECT USAGE'), ('outbox_scheduled', 'SELECT UPDATE DELETE'),
 		('outbox_cursor', 'SELECT UPDATE'), ('outbox_gap', 'SELECT INSERT UPDATE DELETE'), ('outbox_aside', 'SELECT INSERT UPDATE DELETE'),
 		('outbox_published', 'SELECT INSERT UPDATE DELETE'), ('outbox_archive', 'INSERT'),
-		('outbox_report', 'SELECT INSERT UPDATE'), ('outbox_unparked', 'SELECT DELETE'),
+		('outbox_report', 'SELECT INSERT UPDATE'), ('outbox_unparked', 'SELECT DELETE'), ('outbox_recurring', 'SELECT UPDATE'),
 		('inbox', 'SELECT'), ('inbox_consumer', 'SELECT'), ('inbox_aside', 'SELECT'),
 		('inbox_mismatch', 'SELECT'), ('inbox_skipped', 'SELECT'), ('outbox_rewind', 'SELECT INSERT'),
 		('inbox_pause', 'SELECT'), ('inbox_limit', 'SELECT')
@@ -89,7 +89,8 @@ func (o Operator) CursorFits(ctx context.Context, thorough bool) (fits bool, err
 const opRecentTopicsSQL = `
 	(SELECT topic FROM {schema}.outbox AS o WHERE ` + wire.NotBlank + ` ORDER BY position DESC LIMIT 100000)
 	UNION (SELECT topic FROM {schema}.outbox_aside LIMIT 100000)
-	UNION (SELECT topic FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 100000)`
+	UNION (SELECT topic FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 100000)
+	UNION (SELECT topic FROM {schema}.outbox_recurring ORDER BY next_at LIMIT 100000)`
 
 // RecentTopics returns the topics of recent, aside and scheduled events.
 func (o Operator) RecentTopics(ctx context.Context) ([]string, error) {

@@ -27,7 +27,7 @@ type Producer struct {
 // NewProducer does not connect.
 func NewProducer(name schema.Name) *Producer {
 	return &Producer{
-		schema: name,
+		schema:      name,
 		insertASCII: name.SQL(insertASCIISQL), insertOne: name.SQL(insertOneSQL), insertMany: name.SQL(insertManySQL), cancel: name.SQL(cancelSQL),
 	}
 }

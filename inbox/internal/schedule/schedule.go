@@ -101,6 +101,9 @@ func (s *Scheduler[T]) makeReady(q *Queue[T], first bool) {
 	}
 }
 
+// Keys counts the queues.
+func (s *Scheduler[T]) Keys() int { return len(s.queues) }
+
 // HasReady reports whether Take may find something.
 func (s *Scheduler[T]) HasReady() bool {
 	for _, c := range s.classes {

@@ -70,7 +70,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 		}
 		delay = backOff(policy.RetryDelay, 3, p.Attempts, max(maxDelay, policy.RetryDelay), e.Chance)
 	}
-	if p.Tries < quickTries && delay <= quickWait {
+	if p.Tries < quickTries && delay <= quickWait && !policy.NoQuickTries {
 		p.Wait = delay
 	} else {
 		p.sendAside(Verdict{Reason: e.Reason, Delay: delay, byHandler: true})

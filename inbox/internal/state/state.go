@@ -150,4 +150,6 @@ type Policy struct {
 	RetryDelay     time.Duration
 	MaxHeldPerKey  int
 	ParkMismatches bool
+	// NoQuickTries has every retry wait in inbox_aside, where a test can move its time.
+	NoQuickTries bool
 }
