@@ -36,6 +36,7 @@ type Anomaly struct {
 	Type       string `json:"type,omitempty"`
 	BizID      string `json:"biz_id,omitempty"`
 	Occurrence string `json:"occurrence,omitempty"`
+	Tenant     string `json:"tenant,omitempty"`
 	Key        string `json:"key,omitempty"`
 }
 
@@ -58,8 +59,8 @@ type AnomalyGroup struct {
 
 // AnomalySelector chooses the anomalies that match all of its fields that are set.
 type AnomalySelector struct {
-	// Only a mismatch has a BizID, and a rewind has nothing but a Kind.
-	Kind, Consumer, Topic, BizID string
+	// Only a mismatch has a BizID or a Tenant, and a rewind has nothing but a Kind.
+	Kind, Consumer, Topic, BizID, Tenant string
 	// All must be set to clear with none of the fields above.
 	All bool
 }
@@ -116,7 +117,7 @@ func (s AnomalySelector) resolve() (kind string, chosen operatordb.Selector, err
 	if consumer == "" && s.Consumer != "" {
 		return "", chosen, invalid("the consumer's name is blank: give one, or leave it out")
 	}
-	return kind, operatordb.Selector{Consumer: identity.Typed(consumer), Topic: identity.Typed(s.Topic), BizID: identity.Typed(s.BizID)}, nil
+	return kind, operatordb.Selector{Consumer: identity.Typed(consumer), Topic: identity.Typed(s.Topic), BizID: identity.Typed(s.BizID), Tenant: s.Tenant}, checkTenant(s.Tenant)
 }
 
 // Anomalies lists the oldest limit (at most 10,000) of the chosen anomalies that
@@ -143,7 +144,10 @@ func (a *Admin) Anomalies(ctx context.Context, sel AnomalySelector, limit int) (
 	if failed(err) {
 		return nil, err
 	}
-	all := convert(slices.Concat(databases...), func(n operatordb.Anomaly) Anomaly { return Anomaly(n) })
+	all := convert(slices.Concat(databases...), func(n operatordb.Anomaly) Anomaly {
+		n.Tenant, n.Source, n.Key = unfolded(n.Source, n.Key)
+		return Anomaly(n)
+	})
 	slices.SortStableFunc(all, func(a, b Anomaly) int { return a.NoticedAt.Compare(b.NoticedAt) })
 	return all[:min(len(all), limit)], err
 }

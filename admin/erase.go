@@ -17,6 +17,8 @@ type EraseOptions struct {
 	// Give one of Key and BizID. It is looked for in every topic and consumer.
 	// A digest, as a listing shows it for a long name, stands for that name.
 	Key, BizID string
+	// Tenant is whose key or biz ID it is. Without it, no tenant's events are erased.
+	Tenant string
 	// By and Reason are required, and kept for good in each database's table erasure.
 	By, Reason string
 	// Discard also takes what is not yet delivered: events that are scheduled or
@@ -71,10 +73,12 @@ func outOfReach() []string {
 // while anything is undelivered; that error matches [ErrInvalid]. After a later
 // error the report says how far it got, and running it again finishes the work.
 func (a *Admin) Erase(ctx context.Context, o EraseOptions) (EraseReport, error) {
-	e := operatordb.Erasure{ID: uuid.NewString(), Key: o.Key, BizID: o.BizID, By: note(o.By), Reason: note(o.Reason), Discard: o.Discard}
+	e := operatordb.Erasure{ID: uuid.NewString(), Key: folded(o.Tenant, o.Key), BizID: o.BizID, Tenant: o.Tenant, By: note(o.By), Reason: note(o.Reason), Discard: o.Discard}
 	switch {
 	case (o.Key == "") == (o.BizID == ""):
 		return EraseReport{}, invalid("give either the key or the biz ID to erase")
+	case !isText(o.Tenant):
+		return EraseReport{}, checkTenant(o.Tenant)
 	case !o.DryRun && (e.By == "" || e.Reason == ""):
 		return EraseReport{}, invalid("an erasure is recorded: say who erases and give a reason")
 	}

@@ -82,7 +82,7 @@ func (a *Admin) list(ctx context.Context, sel Selector, after string, limit int,
 			if m.State == "parked" || m.Reason != "" && m.State != "intercepted" {
 				m.Group = groupOf(m.Type, m.Reason)
 			}
-			page.Messages = append(page.Messages, Message(m))
+			page.Messages = append(page.Messages, messageOf(m))
 		}
 	}
 	for ; part < partIntercepted; part, last = part+1, 0 {

@@ -33,6 +33,7 @@ type Message struct {
 	Type       string `json:"type"`
 	BizID      string `json:"biz_id"`
 	Occurrence string `json:"occurrence,omitempty"`
+	Tenant     string `json:"tenant,omitempty"`
 	Topic      string `json:"topic"`
 	Key        string `json:"key"`
 	// Seq is the number of a message that is aside in an inbox. It tells apart
@@ -81,6 +82,9 @@ type Selector struct {
 
 	ID, BizID, Topic, Key    string
 	Source, Type, Occurrence string
+	// Tenant chooses one tenant's messages. A Key or a Source is its tenant's, so
+	// without Tenant those two choose only messages that have none.
+	Tenant string
 	// Seq chooses one message of an inbox by its Message.Seq.
 	Seq int64
 	// All must be set to change messages with no other field but Consumer, so that
@@ -105,7 +109,7 @@ func (s Selector) narrows() bool { return s != Selector{Consumer: s.Consumer, Al
 
 func (s Selector) requireChoice() error {
 	if !s.All && !s.narrows() {
-		return invalid("nothing is chosen: give an ID, a biz ID, a key, a topic, a group or an error, or ask for all")
+		return invalid("nothing is chosen: give an ID, a biz ID, a key, a topic, a tenant, a group or an error, or ask for all")
 	}
 	return nil
 }
@@ -136,6 +140,10 @@ func (s Selector) storedForAside() (operatordb.Selector, error) {
 	if s.Seq < 0 || s.Seq > 0 && s.Consumer == "" {
 		return operatordb.Selector{}, invalid("seq %d chooses nothing: give a consumer, and a number from the list of its parked messages", s.Seq)
 	}
+	if err := checkTenant(s.Tenant); err != nil {
+		return operatordb.Selector{}, err
+	}
+	s.Source, s.Key = folded(s.Tenant, s.Source), folded(s.Tenant, s.Key)
 	for name, value := range map[string]*string{
 		"id": &s.ID, "biz_id": &s.BizID, "topic": &s.Topic, "key": &s.Key, "source": &s.Source, "type": &s.Type, "occurrence": &s.Occurrence,
 	} {

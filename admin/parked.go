@@ -88,7 +88,7 @@ func (a *Admin) Discard(ctx context.Context, sel Selector, d DiscardOptions) (in
 // relay is active also one that Parked does not list.
 //
 // For a message that crashes its consumer, give the Consumer, Source, Type,
-// BizID and any Occurrence, as the consumer's log has them. Unless it is applied
+// BizID and any Occurrence and Tenant, as the consumer's log has them. Unless it is applied
 // already, it is then parked on arrival, before its decoder or handler runs.
 func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, error) {
 	if _, err := sel.stored(); err != nil {

@@ -236,7 +236,7 @@ func (r *reconciler) callBack(ctx context.Context, name string, callback func(co
 			return err
 		}
 	}
-	if err := callback(ctx, Message(e.Message)); err != nil {
+	if err := callback(ctx, messageOf(e.Message)); err != nil {
 		return fmt.Errorf("%s for event %s: %w", name, e.ID, err)
 	}
 	return nil

@@ -36,6 +36,8 @@ type ReprocessOptions struct {
 	// at which it was enqueued; Until is exclusive.
 	Topic, Type, Key, BizID string
 	Since, Until            time.Time
+	// Tenant is as in [Selector].
+	Tenant string
 	// All must be set to reprocess with none of those.
 	All bool
 
@@ -140,14 +142,14 @@ func (o ReprocessOptions) check() error {
 	switch {
 	case o.Consumer == "":
 		return invalid("the consumer's name is empty: say who is to apply the events again")
-	case !o.All && o.Topic+o.Type+o.Key+o.BizID == "" && o.Since.IsZero() && o.Until.IsZero():
-		return invalid("nothing is chosen: give a time, a type, a key, a biz ID or a topic, or ask for all")
+	case !o.All && o.Topic+o.Type+o.Key+o.BizID+o.Tenant == "" && o.Since.IsZero() && o.Until.IsZero():
+		return invalid("nothing is chosen: give a time, a type, a key, a biz ID, a tenant or a topic, or ask for all")
 	case !o.Until.IsZero() && !o.Since.Before(o.Until):
 		return invalid("the time range is empty: since (%s) must be before until (%s)", o.Since.Format(time.RFC3339), o.Until.Format(time.RFC3339))
 	case o.Later != "" && o.Later != LaterFollow && o.Later != LaterSkip:
 		return invalid("later events cannot %.80q: give follow or skip", o.Later)
 	}
-	_, err := Selector{Topic: o.Topic, Type: o.Type, Key: o.Key, BizID: o.BizID}.stored()
+	_, err := Selector{Topic: o.Topic, Type: o.Type, Key: o.Key, BizID: o.BizID, Tenant: o.Tenant}.stored()
 	return err
 }
 

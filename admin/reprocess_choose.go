@@ -96,7 +96,7 @@ func (r *reprocessor) judge(e outboxstore.Published, f inboxstore.Fate, seen map
 // and with their fates, the events that are chosen or of a key with a chosen one.
 func (r *reprocessor) walk(ctx context.Context, visit func([]outboxstore.Published, []fate) error) error {
 	seen := map[identity.Parts]bool{}
-	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: r.Key}, r.before, func(w outboxstore.Window) error {
+	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, r.before, func(w outboxstore.Window) error {
 		events, err := w.Originals(ctx, r.inbox.Topics)
 		if err != nil {
 			return err
@@ -137,7 +137,7 @@ func tooManyChosen() error {
 }
 
 func (r *reprocessor) selector() operatordb.Selector {
-	return operatordb.Selector{Topic: r.Topic, Type: r.Type, Key: r.Key, BizID: r.BizID}
+	return operatordb.Selector{Topic: r.Topic, Type: r.Type, Key: folded(r.Tenant, r.Key), BizID: r.BizID, Tenant: r.Tenant}
 }
 
 // findMisplaced finds, for the chosen keys, the replay copies whose originals have expired.
@@ -167,7 +167,7 @@ func (r *reprocessor) findMisplaced(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: r.Key}, 0, each(func(e outboxstore.Published) {
+	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, 0, each(func(e outboxstore.Published) {
 		latest, chosen := newest[keyOf(e)]
 		switch at := e.Time.Add(timeSlack); {
 		case !chosen:

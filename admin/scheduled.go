@@ -40,7 +40,7 @@ func (a *Admin) Scheduled(ctx context.Context, sel Selector, after string, limit
 	}
 	page.Messages = convert(events, func(e outboxstore.ScheduledEvent) Message {
 		e.Message.State, e.Message.DueAt = "scheduled", e.Slot.DueAt
-		return Message(e.Message)
+		return messageOf(e.Message)
 	})
 	return page, err
 }

@@ -16,7 +16,7 @@ import (
 // choiceFields are the parameters that choose messages. They travel in URLs, because
 // a browser changes the line ends in a form's fields.
 var choiceFields = []string{
-	"outbox", "consumer", "id", "biz_id", "source", "type", "occurrence", "seq", "topic", "key", "group", "error", "since", "until", "intercepted",
+	"outbox", "consumer", "id", "biz_id", "source", "type", "occurrence", "tenant", "seq", "topic", "key", "group", "error", "since", "until", "intercepted",
 }
 
 // choice is the messages that a request is about, and the outbox whose Admin reaches them.
@@ -34,7 +34,7 @@ func (d *dashboard) choose(q url.Values) (c choice, err error) {
 	}
 	c.Outbox, c.Selector = d.outboxes[i], admin.Selector{
 		Consumer: q.Get("consumer"), ID: q.Get("id"), BizID: q.Get("biz_id"), Source: q.Get("source"), Type: q.Get("type"),
-		Occurrence: q.Get("occurrence"), Topic: q.Get("topic"), Key: q.Get("key"),
+		Occurrence: q.Get("occurrence"), Tenant: q.Get("tenant"), Topic: q.Get("topic"), Key: q.Get("key"),
 		Group: q.Get("group"), Error: q.Get("error"), Intercepted: q.Get("intercepted") != "",
 	}
 	if c.Seq, err = strconv.ParseInt(cmp.Or(q.Get("seq"), "0"), 10, 64); err != nil {
@@ -91,7 +91,8 @@ func link(path, outbox string, m admin.Message, pairs ...string) string {
 		seq = strconv.FormatInt(m.Seq, 10)
 	}
 	return href(path, append([]string{
-		"outbox", outbox, "consumer", m.Consumer, "id", m.ID, "biz_id", m.BizID, "source", m.Source, "type", m.Type, "occurrence", m.Occurrence, "seq", seq,
+		"outbox", outbox, "consumer", m.Consumer, "id", m.ID, "biz_id", m.BizID, "source", m.Source, "type", m.Type, "occurrence", m.Occurrence,
+		"tenant", m.Tenant, "seq", seq,
 	}, pairs...)...)
 }
 

@@ -19,7 +19,7 @@ func (d *dashboard) eraseDryRun(ctx context.Context, r *http.Request) (answer, e
 	if !r.Form.Has("key") && !r.Form.Has("biz_id") {
 		return answer{page: "erase"}, nil
 	}
-	report, err := d.admin.Erase(ctx, admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), DryRun: true})
+	report, err := d.admin.Erase(ctx, admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), Tenant: r.Form.Get("tenant"), DryRun: true})
 	if err != nil {
 		return answer{page: "erase"}, err
 	}
@@ -27,7 +27,7 @@ func (d *dashboard) eraseDryRun(ctx context.Context, r *http.Request) (answer, e
 }
 
 func (d *dashboard) erase(ctx context.Context, r *http.Request) (answer, error) {
-	options := admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), DryRun: true}
+	options := admin.EraseOptions{Key: r.Form.Get("key"), BizID: r.Form.Get("biz_id"), Tenant: r.Form.Get("tenant"), DryRun: true}
 	if r.PostForm.Has("shown") {
 		counted, err := d.admin.Erase(ctx, options)
 		if err = cmp.Or(err, noMoreThanShown(r, counted.Undelivered())); err != nil {

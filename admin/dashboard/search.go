@@ -16,14 +16,14 @@ type step struct {
 	Link string
 }
 
-// search takes a key or an event's ID too, though its parameter is named biz_id.
+// search takes a key, an event's ID or a correlation too, though its parameter is named biz_id.
 func (d *dashboard) search(ctx context.Context, r *http.Request) (answer, error) {
 	name := r.Form.Get("biz_id")
 	trimmed := strings.TrimSpace(name)
 	if trimmed == "" {
 		return answer{next: "./"}, nil
 	}
-	options := admin.TraceOptions{Search: r.Form.Get("all") == "yes", Archives: r.Form.Get("archives") == "yes"}
+	options := admin.TraceOptions{Tenant: r.Form.Get("tenant"), Search: r.Form.Get("all") == "yes", Archives: r.Form.Get("archives") == "yes"}
 	steps, err := d.admin.TraceWith(ctx, name, options)
 	if !failed(err) && len(steps) == 0 && trimmed != name { // Pasting often adds spaces.
 		name = trimmed
@@ -41,7 +41,7 @@ func withLinks(steps []admin.Step, name string) []step {
 	for i, s := range slices.Backward(steps) {
 		all[i].Step = s
 		target := link("message", "", admin.Message{
-			Consumer: s.Consumer, ID: s.ID, BizID: cmp.Or(s.BizID, name), Source: s.Source, Type: s.Type, Occurrence: s.Occurrence,
+			Consumer: s.Consumer, ID: s.ID, BizID: cmp.Or(s.BizID, name), Source: s.Source, Type: s.Type, Occurrence: s.Occurrence, Tenant: s.Tenant,
 		})
 		switch s.What {
 		case "parked", "held", "retrying", "intercepted":

@@ -40,6 +40,7 @@ stays in ` + "`relay status`" + ` and in the metrics until you clear it. KIND is
 	flags.Var((*nonEmpty)(&n.chosen.Consumer), "consumer", "only this consumer's")
 	flags.Var((*nonEmpty)(&n.chosen.Topic), "topic", "only this topic's")
 	flags.Var((*nonEmpty)(&n.chosen.BizID), "biz-id", "only the mismatches of this biz ID")
+	flags.Var((*nonEmpty)(&n.chosen.Tenant), "tenant", "only the mismatches of this tenant")
 	n.connections.bindConsumers(flags)
 	cmd.AddCommand(n.listCommand(), n.clearCommand())
 	return cmd
@@ -84,7 +85,7 @@ func (n *anomalies) listCommand() *cobra.Command {
 			out.linef("NOTICED\tKIND\tCONSUMER\tTOPIC\tBIZ ID\tID\tDETAIL")
 			for _, one := range found {
 				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s", clock(one.NoticedAt), one.Kind, cmp.Or(one.Consumer, "-"), cmp.Or(one.Topic, "-"),
-					cmp.Or(one.BizID, "-"), cmp.Or(one.ID, "-"), one.Detail)
+					bizIDOf(one.Tenant, one.BizID), cmp.Or(one.ID, "-"), one.Detail)
 			}
 			if len(found) == limit {
 				out.linef("There may be more: raise --limit, or narrow the choice.")

@@ -34,6 +34,7 @@ While anything is not yet delivered it erases nothing and exits 2, unless
 	flags := cmd.Flags()
 	flags.Var((*nonEmpty)(&request.Key), "key", "the key to erase, in every topic")
 	flags.Var((*nonEmpty)(&request.BizID), "biz-id", "the biz ID to erase, instead of a key")
+	flags.Var((*nonEmpty)(&request.Tenant), "tenant", "whose key or biz ID it is; without it, no tenant's events are erased")
 	flags.StringVar(&request.Reason, "reason", "", "why; required, and kept for good")
 	flags.StringVar(&request.By, "by", "", "who decides; your user and host if unset")
 	flags.BoolVar(&request.Discard, "discard", false, "also give up what is scheduled, unpublished, or aside in an inbox")
@@ -88,7 +89,7 @@ func (a *app) erase(ctx context.Context, request admin.EraseOptions, connections
 		}
 	})
 	if err == nil && r.Events+r.Scheduled+r.Archived+r.Aside+r.Texts == 0 {
-		return answerIsNo("nothing matches: it is erased already, is past retention, or is in another database")
+		return answerIsNo("nothing matches: it is erased already, is past retention, is a tenant's (add --tenant), or is in another database")
 	}
 	return err
 }

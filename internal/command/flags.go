@@ -129,7 +129,12 @@ func bindSelector(flags *pflag.FlagSet, s *admin.Selector) {
 	flags.Var((*nonEmpty)(&s.Source), "source", "only this source")
 	flags.Var((*nonEmpty)(&s.Type), "type", "only this type")
 	flags.StringVar(&s.Occurrence, "occurrence", "", "only this occurrence of a scheduled event")
+	bindTenant(flags, &s.Tenant)
 	flags.BoolVar(&s.All, "all", false, "everything that no other flag rules out")
+}
+
+func bindTenant(flags *pflag.FlagSet, tenant *string) {
+	flags.Var((*nonEmpty)(tenant), "tenant", "only this tenant's; a tenant's key or source is found only with it")
 }
 
 // nonEmpty is a flag that refuses to be empty: an unset shell variable would

@@ -2,6 +2,7 @@ package command
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -92,6 +93,14 @@ func (a *app) progress(doing string) (show func(float64), wipe func()) {
 		}
 	}
 	return nil, func() {}
+}
+
+// bizIDOf is a table's cell for a biz ID, which means something only within its tenant.
+func bizIDOf(tenant, bizID string) string {
+	if tenant == "" {
+		return cmp.Or(bizID, "-")
+	}
+	return bizID + " (tenant " + tenant + ")"
 }
 
 func clock(t time.Time) string {

@@ -37,7 +37,7 @@ func (p *parked) listCommand() *cobra.Command {
 				} else if m.State == "held" {
 					reason = cmp.Or(reason, "its type is paused, or its key is busy")
 				}
-				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", m.State, cmp.Or(m.ID, "-"), m.Topic, m.Key, m.Type, m.BizID, clock(m.ParkedAt), seqOf(m), reason)
+				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s", m.State, cmp.Or(m.ID, "-"), m.Topic, m.Key, m.Type, bizIDOf(m.Tenant, m.BizID), clock(m.ParkedAt), seqOf(m), reason)
 			})
 		if err != nil || !shared || p.json {
 			return err
@@ -59,9 +59,9 @@ func seqOf(m admin.Message) string {
 
 // shareAnIdentity reports whether two messages of an inbox do, as a mismatch does with the first payload.
 func shareAnIdentity(messages []admin.Message) bool {
-	seen := map[[4]string]bool{}
+	seen := map[[5]string]bool{}
 	for _, m := range messages {
-		identity := [4]string{m.Source, m.Type, m.BizID, m.Occurrence}
+		identity := [5]string{m.Tenant, m.Source, m.Type, m.BizID, m.Occurrence}
 		if m.Seq != 0 && seen[identity] {
 			return true
 		}
@@ -94,7 +94,7 @@ func (p *parked) showCommand() *cobra.Command {
 func (p page) message(m admin.Message) {
 	for _, field := range [][2]string{
 		{"state", m.State}, {"consumer", m.Consumer}, {"seq", seqOf(m)}, {"id", m.ID}, {"source", m.Source}, {"type", m.Type}, {"biz ID", m.BizID},
-		{"occurrence", m.Occurrence}, {"topic", m.Topic}, {"key", m.Key}, {"origin", m.Origin},
+		{"occurrence", m.Occurrence}, {"tenant", m.Tenant}, {"topic", m.Topic}, {"key", m.Key}, {"origin", m.Origin},
 		{"group", m.Group}, {"time", clock(m.Time)}, {"parked at", clock(m.ParkedAt)}, {"retry at", clock(m.RetryAt)},
 	} {
 		if field[1] != "" && field[1] != "-" {

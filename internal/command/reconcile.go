@@ -120,7 +120,7 @@ func (p page) unapplied(kind string, events []admin.Message, total int64) {
 	}
 	p.linef("%s ID\tENQUEUED\tTOPIC\tKEY\tTYPE\tBIZ ID", kind)
 	for _, m := range events {
-		p.linef("%s\t%s\t%s\t%s\t%s\t%s", m.ID, clock(m.Time), m.Topic, m.Key, m.Type, m.BizID)
+		p.linef("%s\t%s\t%s\t%s\t%s\t%s", m.ID, clock(m.Time), m.Topic, m.Key, m.Type, bizIDOf(m.Tenant, m.BizID))
 	}
 	if more := total - int64(len(events)); more > 0 {
 		p.linef("and %d more: raise --limit to list them", more)

@@ -50,6 +50,7 @@ If it had queued everything, the next run only finishes it, and exits 3.`,
 	flags.Var((*nonEmpty)(&o.Type), "type", "only this type")
 	flags.Var((*nonEmpty)(&o.Key), "key", "only this key")
 	flags.Var((*nonEmpty)(&o.BizID), "biz-id", "only this biz ID")
+	bindTenant(flags, &o.Tenant)
 	flags.BoolVar(&o.All, "all", false, "everything that no other flag rules out")
 	flags.StringVar((*string)(&o.Later), "later", "", "follow or skip: what becomes of a key's later events; required if there are any")
 	flags.BoolVar(&o.Discarded, "discarded", false, "also bring back chosen messages that were discarded from the inbox")

@@ -75,7 +75,7 @@ func (s *scheduled) listCommand() *cobra.Command {
 				return operations.Scheduled(ctx, s.chosen, after, limit)
 			},
 			func(out page, m admin.Message) {
-				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s", clock(m.DueAt), m.ID, m.Topic, m.Key, m.Type, m.BizID, m.Occurrence)
+				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s", clock(m.DueAt), m.ID, m.Topic, m.Key, m.Type, bizIDOf(m.Tenant, m.BizID), m.Occurrence)
 			})
 	})
 	list.bind(cmd.Flags())

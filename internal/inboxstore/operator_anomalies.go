@@ -4,11 +4,11 @@ import (
 	"github.com/pgonce/pgonce/internal/operatordb"
 )
 
-// A Selector as a condition on each table. A skipped record has no biz ID.
+// A Selector as a condition on each table. A skipped record has no biz ID or tenant.
 const (
 	opTopicChosenSQL    = `(@consumer::text = '' OR consumer = @consumer) AND (@topic::text = '' OR topic = @topic)`
-	opSkippedChosenSQL  = opTopicChosenSQL + ` AND @biz_id::text = ''`
-	opMismatchChosenSQL = opTopicChosenSQL + ` AND (@biz_id::text = '' OR biz_id = @biz_id) AND cleared_at IS NULL`
+	opSkippedChosenSQL  = opTopicChosenSQL + ` AND @biz_id::text = '' AND @tenant::text = ''`
+	opMismatchChosenSQL = opTopicChosenSQL + ` AND (@biz_id::text = '' OR biz_id = @biz_id) AND cleared_at IS NULL AND ` + operatordb.OfTenant
 )
 
 const opGroupSkippedSQL = `

@@ -11,7 +11,7 @@ import (
 // A Selector as a condition on the row a: first the part that is an identity, then all of it.
 const opIdentityChosenSQL = `a.consumer = @consumer AND (@biz_id::text = '' OR a.biz_id = @biz_id)
 	AND (@source::text = '' OR a.source = @source) AND (@type::text = '' OR a.type = @type)
-	AND (@occurrence::text = '' OR a.occurrence = @occurrence)`
+	AND (@occurrence::text = '' OR a.occurrence = @occurrence) AND ` + operatordb.OfTenant
 
 const opInboxChosenSQL = opIdentityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
 	AND (@topic::text = '' OR a.topic = @topic) AND (@key::text = '' OR a.key = @key)`

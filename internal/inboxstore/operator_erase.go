@@ -27,7 +27,8 @@ const opAsideOfKeySQL = `
 	GROUP BY consumer, topic`
 
 const opAsideOfBizIDSQL = `
-	SELECT consumer, topic, key, count(*) FROM (SELECT * FROM {schema}.inbox_aside WHERE biz_id = @biz_id::text LIMIT 10000) AS a
+	SELECT consumer, topic, key, count(*) FROM (
+		SELECT * FROM {schema}.inbox_aside WHERE biz_id = @biz_id::text AND ` + operatordb.OfErasedTenant + ` LIMIT 10000) AS a
 	GROUP BY consumer, topic, key`
 
 // FindErasable returns where an erasure's messages are aside.
@@ -42,7 +43,8 @@ func (o Operator) FindErasable(ctx context.Context, e operatordb.Erasure) ([]Asi
 // An interception has no key. A message without one is keyed by its biz ID.
 const opBlankInterceptsSQL = `
 	WITH blanked AS (
-		UPDATE {schema}.inbox_intercept SET reason = '' WHERE biz_id IN (@key::text, @biz_id::text) AND reason <> '' RETURNING 1
+		UPDATE {schema}.inbox_intercept SET reason = ''
+		WHERE biz_id IN (@plain_key::text, @biz_id::text) AND ` + operatordb.OfErasedTenant + ` AND reason <> '' RETURNING 1
 	) SELECT count(*) FROM blanked`
 
 // BlankTexts empties what the inboxes have noted about an erasure's messages: why

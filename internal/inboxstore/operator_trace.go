@@ -46,42 +46,42 @@ const opUnappliedSQL = `
 const opInboxTraceSQL = `
 WITH unapplied AS MATERIALIZED (` + opUnappliedSQL + `)
 (SELECT applied_at, 'applied', consumer, message_id, source, type, biz_id, occurrence, '', '', ''
-FROM {schema}.inbox AS i WHERE biz_id = ANY (@biz_ids::text[])
+FROM {schema}.inbox AS i WHERE ` + operatordb.IsTraced + `
 	AND (biz_id, consumer, source, type, occurrence) NOT IN (SELECT biz_id, consumer, source, type, occurrence FROM unapplied WHERE NOT mismatch)
 LIMIT 5000)
 UNION ALL
 (SELECT noticed_at, 'mismatch', consumer, message_id, source, type, biz_id, occurrence, topic, key,
 	` + opMismatchDetailSQL + ` || CASE WHEN cleared_at IS NULL THEN '' ELSE '; cleared' END
-FROM {schema}.inbox_mismatch WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 5000)
+FROM {schema}.inbox_mismatch WHERE ` + operatordb.IsTraced + ` LIMIT 5000)
 UNION ALL
 (SELECT coalesce(parked_at, stored_at), ` + opInboxStateSQL + `, consumer, message_id, source, type, biz_id, occurrence, topic, key,
 	CASE WHEN attempts > 0 THEN 'attempt ' || attempts || ': ' ELSE '' END || reason
-FROM {schema}.inbox_aside AS a WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 5000)
+FROM {schema}.inbox_aside AS a WHERE ` + operatordb.IsTraced + ` LIMIT 5000)
 UNION ALL
 (SELECT discarded_at, 'discarded', consumer, message_id, source, type, biz_id, occurrence, topic, key,
 	'by ' || discarded_by || ': ' || reason || coalesce(' (' || nullif(failure, '') || ')', '')
-FROM {schema}.inbox_discarded WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 5000)
+FROM {schema}.inbox_discarded WHERE ` + operatordb.IsTraced + ` LIMIT 5000)
 UNION ALL
 (SELECT created_at, 'intercepted', consumer, '', source, type, biz_id, occurrence, '', '', reason
-FROM {schema}.inbox_intercept WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 5000)`
+FROM {schema}.inbox_intercept WHERE ` + operatordb.IsTraced + ` LIMIT 5000)`
 
 // Trace returns what became of some biz IDs in every consumer.
-func (o Operator) Trace(ctx context.Context, bizIDs []string) ([]operatordb.Step, error) {
-	return o.DB.Steps(ctx, opInboxTraceSQL, pgx.NamedArgs{"biz_ids": bizIDs})
+func (o Operator) Trace(ctx context.Context, t operatordb.Traced) ([]operatordb.Step, error) {
+	return o.DB.Steps(ctx, opInboxTraceSQL, t.Args())
 }
 
 // The archive does not say whether a claim was applied. Only a discard's record can deny it.
 const opTraceArchiveSQL = `
 	SELECT s.at, s.what, consumer, message_id, source, type, biz_id, occurrence, '', '', ''
 	FROM {schema}.inbox_archive AS i, LATERAL (VALUES (applied_at, 'applied'), (archived_at, 'archived')) AS s(at, what)
-	WHERE ` + operatordb.InStretch + ` AND biz_id = ANY (@biz_ids::text[]) AND (s.what = 'archived' OR NOT EXISTS (
+	WHERE ` + operatordb.InStretch + ` AND ` + operatordb.IsTraced + ` AND (s.what = 'archived' OR NOT EXISTS (
 		SELECT FROM {schema}.inbox_discarded AS d WHERE (d.biz_id, d.consumer, d.message_id) = (i.biz_id, i.consumer, i.message_id)
 			AND (d.source, d.type, d.occurrence) = (i.source, i.type, i.occurrence) AND d.discarded_at >= i.applied_at))
 	LIMIT 2000`
 
 // TraceArchive is Trace for inbox_archive, all of which it reads.
-func (o Operator) TraceArchive(ctx context.Context, bizIDs []string) ([]operatordb.Step, error) {
-	return o.DB.StepsIn(ctx, "inbox_archive", opTraceArchiveSQL, pgx.NamedArgs{"biz_ids": bizIDs})
+func (o Operator) TraceArchive(ctx context.Context, t operatordb.Traced) ([]operatordb.Step, error) {
+	return o.DB.StepsIn(ctx, "inbox_archive", opTraceArchiveSQL, t.Args())
 }
 
 // Search passes to found the messages that were not simply applied, and whose key

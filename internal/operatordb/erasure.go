@@ -13,14 +13,19 @@ import (
 type Erasure struct {
 	// ID is a UUID, the same in every database.
 	ID, Key, BizID, By, Reason string
+	// Tenant is whose biz ID it is, or empty. Key has it folded in already.
+	Tenant string
 	// Discard also takes what is not yet delivered.
 	Discard bool
 }
 
 // Erased is true of the rows that an Erasure is about. An inbox shows a long name as
 // its digest, while the outbox has it in full.
-const Erased = `(key = @key::text OR biz_id = @biz_id::text
-	OR {schema}.stored_form(key) = @key_digest::text OR {schema}.stored_form(biz_id) = @biz_id_digest::text)`
+const Erased = `(key = @key::text OR {schema}.stored_form(key) = @key_digest::text
+	OR (biz_id = @biz_id::text OR {schema}.stored_form(biz_id) = @biz_id_digest::text) AND ` + OfErasedTenant + `)`
+
+// OfErasedTenant is stricter than [OfTenant]: an erasure that names no tenant takes no tenant's rows.
+const OfErasedTenant = `{schema}.tenant_of(source) = @tenant::text`
 
 // digest returns name if that is a digest, and else nothing.
 func digest(name string) zeronull.Text {
@@ -34,7 +39,7 @@ func digest(name string) zeronull.Text {
 func (e Erasure) Args() pgx.NamedArgs {
 	return pgx.NamedArgs{
 		"erasure": e.ID, "key": zeronull.Text(e.Key), "biz_id": zeronull.Text(e.BizID), "by": e.By, "reason": e.Reason, "discard": e.Discard,
-		"key_digest": digest(e.Key), "biz_id_digest": digest(e.BizID),
+		"tenant": e.Tenant, "plain_key": zeronull.Text(identity.Plain(e.Tenant, e.Key)), "key_digest": digest(e.Key), "biz_id_digest": digest(e.BizID),
 	}
 }
 
@@ -50,8 +55,8 @@ const (
 
 const recordErasureSQL = `
 	WITH recorded AS (
-		INSERT INTO {schema}.erasure (id, key, biz_id, erased_by, reason, finished)
-		VALUES (@erasure::uuid, @key::text, @biz_id::text, @by::text, @reason::text, @finished::boolean)
+		INSERT INTO {schema}.erasure (id, key, biz_id, tenant, erased_by, reason, finished)
+		VALUES (@erasure::uuid, @key::text, @biz_id::text, @tenant::text, @by::text, @reason::text, @finished::boolean)
 		ON CONFLICT (id) DO UPDATE SET erased_at = excluded.erased_at, finished = excluded.finished
 	) SELECT 1`
 

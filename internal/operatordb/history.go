@@ -16,10 +16,22 @@ func (s DB) AskedBy(name string) DB {
 	return s
 }
 
+// Traced is what a trace reads: some biz IDs, of one tenant or else of all.
+type Traced struct {
+	BizIDs []string
+	Tenant string
+}
+
+// IsTraced is true of the rows that a Traced chooses.
+const IsTraced = `biz_id = ANY (@biz_ids::text[]) AND ` + OfTenant
+
+// Args returns the fields as named arguments.
+func (t Traced) Args() pgx.NamedArgs { return pgx.NamedArgs{"biz_ids": t.BizIDs, "tenant": t.Tenant} }
+
 // A row makes up to two steps: the state that the message was in, and what an operator did.
 const historySQL = `
 	(SELECT s.at, s.what, consumer, message_id, source, type, biz_id, occurrence, topic, key, s.detail
-	FROM (SELECT * FROM {schema}.message_history WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 5000) AS h, LATERAL (VALUES
+	FROM (SELECT * FROM {schema}.message_history WHERE ` + IsTraced + ` LIMIT 5000) AS h, LATERAL (VALUES
 		(1, since, CASE WHEN h.what = 'erased' THEN 'enqueued' WHEN parked THEN 'parked' WHEN attempts > 0 THEN 'failed' END,
 			CASE WHEN attempts > 0 THEN 'attempt ' || attempts || ': ' ELSE '' END || failure),
 		(2, noted_at, nullif(h.what, 'failed'), 'by ' || asked_by || coalesce(': ' || nullif(h.detail, ''), ''))
@@ -27,12 +39,12 @@ const historySQL = `
 	WHERE s.at IS NOT NULL AND s.what IS NOT NULL ORDER BY noted_at, s.n)
 	UNION ALL
 	(SELECT erased_at, 'erasure', '', '', '', '', coalesce(biz_id, ''), '', '', coalesce(key, ''),
-		'by ' || erased_by || ': ' || reason || CASE WHEN finished THEN '' ELSE ' (not finished)' END
-	FROM {schema}.erasure WHERE coalesce(key, biz_id) = ANY (@biz_ids::text[]) LIMIT 1000)`
+		coalesce('of tenant ' || nullif(tenant, '') || ', ', '') || 'by ' || erased_by || ': ' || reason || CASE WHEN finished THEN '' ELSE ' (not finished)' END
+	FROM {schema}.erasure WHERE coalesce(key, biz_id) = ANY (@biz_ids::text[]) AND @tenant IN ('', tenant) LIMIT 1000)`
 
 // History returns the past failures of some biz IDs, and what operators did to them.
-func (s DB) History(ctx context.Context, bizIDs []string) ([]Step, error) {
-	return s.Steps(ctx, historySQL, pgx.NamedArgs{"biz_ids": bizIDs})
+func (s DB) History(ctx context.Context, t Traced) ([]Step, error) {
+	return s.Steps(ctx, historySQL, t.Args())
 }
 
 // Sighting is a row that belongs to a key or has an event's ID.

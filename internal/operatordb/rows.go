@@ -14,19 +14,22 @@ import (
 
 // Selector chooses messages.
 type Selector struct {
-	Consumer, ID, BizID, Topic, Key, Source, Type, Occurrence string
-	Seq                                                       int64
-	All                                                       bool
-	Group, Error                                              string
-	Since, Until                                              time.Time
-	Intercepted                                               bool
+	Consumer, ID, BizID, Topic, Key, Source, Type, Occurrence, Tenant string
+	Seq                                                               int64
+	All                                                               bool
+	Group, Error                                                      string
+	Since, Until                                                      time.Time
+	Intercepted                                                       bool
 }
+
+// OfTenant is true of the rows of @tenant, or of all if that is empty.
+const OfTenant = `(@tenant::text = '' OR {schema}.tenant_of(source) = @tenant)`
 
 // Args returns the fields as named arguments, with more added to them.
 func (s Selector) Args(more pgx.NamedArgs) pgx.NamedArgs {
 	args := pgx.NamedArgs{
 		"consumer": s.Consumer, "id": s.ID, "biz_id": s.BizID, "topic": s.Topic, "key": s.Key,
-		"source": s.Source, "type": s.Type, "occurrence": s.Occurrence, "seq": s.Seq,
+		"source": s.Source, "type": s.Type, "occurrence": s.Occurrence, "tenant": s.Tenant, "seq": s.Seq,
 		"error": s.Error, "since": orNull(s.Since), "until": orNull(s.Until), "intercepted": s.Intercepted,
 	}
 	maps.Copy(args, more)
@@ -39,7 +42,7 @@ func orNull(t time.Time) pgtype.Timestamptz {
 
 // Message is an event in the outbox, or a message in an inbox.
 type Message struct {
-	State, Consumer, ID, Source, Type, BizID, Occurrence, Topic, Key string
+	State, Consumer, ID, Source, Type, BizID, Occurrence, Tenant, Topic, Key string
 
 	Seq                     int64
 	Time                    time.Time
@@ -86,7 +89,7 @@ func (s DB) Messages(ctx context.Context, sql string, args pgx.NamedArgs) ([]Mes
 type Step struct {
 	At time.Time
 
-	What, Database, Consumer, ID, Source, Type, BizID, Occurrence, Topic, Key, Detail string
+	What, Database, Consumer, ID, Source, Type, BizID, Occurrence, Tenant, Topic, Key, Correlation, Cause, Detail string
 }
 
 // Steps runs a statement whose columns are a Step's.
@@ -104,7 +107,7 @@ type Anomaly struct {
 	Database, Consumer, Topic, Detail string
 	Records                           int64
 
-	ID, Source, Type, BizID, Occurrence, Key string
+	ID, Source, Type, BizID, Occurrence, Tenant, Key string
 }
 
 // AnomalyGroup sums up the anomalies of one kind, consumer and topic.
@@ -118,7 +121,7 @@ type AnomalyGroup struct {
 }
 
 // Anomalies is the table for one kind of anomaly. The store that owns the table
-// gives the statements. They choose by a Selector's Consumer, Topic and BizID.
+// gives the statements. They choose by a Selector's Consumer, Topic, BizID and Tenant.
 type Anomalies struct {
 	DB                                DB
 	Kind, GroupSQL, ListSQL, ClearSQL string

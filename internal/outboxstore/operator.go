@@ -40,7 +40,7 @@ const opOutboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
 const opOutboxChosenSQL = `(@id::text = '' OR o.id = @id) AND (@biz_id::text = '' OR o.biz_id = @biz_id)
 		AND (@topic::text = '' OR o.topic = @topic) AND (@key::text = '' OR o.key = @key)
 		AND (@source::text = '' OR o.source = @source) AND (@type::text = '' OR o.type = @type)
-		AND (@occurrence::text = '' OR o.occurrence = @occurrence)`
+		AND (@occurrence::text = '' OR o.occurrence = @occurrence) AND ` + operatordb.OfTenant
 
 // Transaction converts to admin.Transaction.
 type Transaction struct {
@@ -73,7 +73,7 @@ func (o Operator) GapHolders(ctx context.Context) ([]Transaction, error) {
 }
 
 // A rewind has no consumer, topic or biz ID, so a Selector with any of them rules it out.
-const opRewindChosenSQL = `@consumer::text = '' AND @topic::text = '' AND @biz_id::text = ''`
+const opRewindChosenSQL = `@consumer::text = '' AND @topic::text = '' AND @biz_id::text = '' AND @tenant::text = ''`
 
 const opGroupRewindsSQL = `SELECT '', '', count(*), false, min(noticed_at) FROM {schema}.outbox_rewind HAVING count(*) > 0`
 

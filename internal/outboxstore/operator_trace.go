@@ -15,7 +15,7 @@ WITH events AS (
 	SELECT o.position, o.id, o.source, o.type, o.biz_id, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at,
 		o.position > min(o.position) OVER (PARTITION BY o.id) AS copy, ` + opTombstoneSQL + ` AS tombstone,
 		CASE WHEN ` + opPublishedSQL + ` THEN ` + opPublishedAtSQL + ` END AS published_at
-	FROM (SELECT * FROM {schema}.outbox AS o WHERE biz_id = ANY (@biz_ids::text[]) AND ` + wire.NotBlank + ` LIMIT 2000) AS o
+	FROM (SELECT * FROM {schema}.outbox AS o WHERE ` + operatordb.IsTraced + ` AND ` + wire.NotBlank + ` LIMIT 2000) AS o
 )
 (SELECT s.at, s.what, '', e.id, e.source, e.type, e.biz_id, e.occurrence, e.topic, e.key, s.detail
 FROM events AS e
@@ -33,30 +33,30 @@ WHERE s.at IS NOT NULL ORDER BY e.position, s.n)
 UNION ALL
 (SELECT scheduled_at, 'scheduled', '', id, source, type, biz_id, occurrence, topic, key,
 	'due ' || to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')
-FROM {schema}.outbox_scheduled WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 2000)`
+FROM {schema}.outbox_scheduled WHERE ` + operatordb.IsTraced + ` LIMIT 2000)`
 
 // Trace returns what became of the events with some biz IDs.
-func (o Operator) Trace(ctx context.Context, bizIDs []string) ([]operatordb.Step, error) {
-	return o.DB.Steps(ctx, opOutboxTraceSQL, pgx.NamedArgs{"biz_ids": bizIDs})
+func (o Operator) Trace(ctx context.Context, t operatordb.Traced) ([]operatordb.Step, error) {
+	return o.DB.Steps(ctx, opOutboxTraceSQL, t.Args())
 }
 
 const opTraceArchiveSQL = `
 	SELECT s.at, s.what, '', id, source, type, biz_id, occurrence, topic, key, ''
 	FROM {schema}.outbox_archive, LATERAL (VALUES (created_at, 'enqueued'), (archived_at, 'archived')) AS s(at, what)
-	WHERE ` + operatordb.InStretch + ` AND biz_id = ANY (@biz_ids::text[]) LIMIT 2000`
+	WHERE ` + operatordb.InStretch + ` AND ` + operatordb.IsTraced + ` LIMIT 2000`
 
 // TraceArchive is Trace for outbox_archive, all of which it reads.
-func (o Operator) TraceArchive(ctx context.Context, bizIDs []string) ([]operatordb.Step, error) {
-	return o.DB.StepsIn(ctx, "outbox_archive", opTraceArchiveSQL, pgx.NamedArgs{"biz_ids": bizIDs})
+func (o Operator) TraceArchive(ctx context.Context, t operatordb.Traced) ([]operatordb.Step, error) {
+	return o.DB.StepsIn(ctx, "outbox_archive", opTraceArchiveSQL, t.Args())
 }
 
 const opPublishedOfSQL = `
 	SELECT DISTINCT ON (id) ` + opPublishedColumnsSQL + `
-	FROM (SELECT * FROM {schema}.outbox WHERE biz_id = ANY (@biz_ids::text[]) LIMIT 2000) AS o WHERE ` + opPublishedSQL + ` ORDER BY id, position`
+	FROM (SELECT * FROM {schema}.outbox WHERE ` + operatordb.IsTraced + ` LIMIT 2000) AS o WHERE ` + opPublishedSQL + ` ORDER BY id, position`
 
 // PublishedOf returns the published events with some biz IDs, each once.
-func (o Operator) PublishedOf(ctx context.Context, bizIDs []string) ([]Published, error) {
-	return operatordb.Collect(ctx, o.DB, opPublishedOfSQL, pgx.NamedArgs{"biz_ids": bizIDs}, (*Published).fields)
+func (o Operator) PublishedOf(ctx context.Context, t operatordb.Traced) ([]Published, error) {
+	return operatordb.Collect(ctx, o.DB, opPublishedOfSQL, t.Args(), (*Published).fields)
 }
 
 const opSearchNewestSQL = `

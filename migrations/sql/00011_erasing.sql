@@ -89,6 +89,7 @@ CREATE TABLE {schema}.erasure (
     finished    boolean NOT NULL DEFAULT false,
     key         text COLLATE "C", -- this or biz_id, in its stored form
     biz_id      text COLLATE "C",
+    tenant      text COLLATE "C" NOT NULL DEFAULT '',
     erased_by   text NOT NULL,
     reason      text NOT NULL,
     CONSTRAINT erasure_pkey PRIMARY KEY (id)
