@@ -37,6 +37,23 @@ func Example() {
 	mux.Handle("POST /orders", authenticate(guard.RequireKey(placeOrder)))
 }
 
+func ExampleTxSQL() {
+	guard, err := httponce.New(pool, httponce.Config{Caller: accountOf, UseSQL: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	placeOrder := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		tx := httponce.TxSQL(r.Context())
+		if _, err := tx.ExecContext(r.Context(), "INSERT INTO orders (sku) VALUES ($1)", r.FormValue("sku")); err != nil {
+			http.Error(w, "try again", http.StatusInternalServerError)
+			return
+		}
+		w.WriteHeader(http.StatusCreated)
+	})
+	mux.Handle("POST /orders", authenticate(guard.RequireKey(placeOrder)))
+}
+
 func ExampleGuard_IssueToken() {
 	mux.HandleFunc("GET /checkout", func(w http.ResponseWriter, r *http.Request) {
 		token, err := guard.IssueToken(r)

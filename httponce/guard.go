@@ -3,6 +3,7 @@ package httponce
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"go.opentelemetry.io/otel/metric"
 
 	"github.com/pgonce/pgonce/internal/schema"
 )
@@ -24,6 +26,10 @@ type Config struct {
 	Caller func(*http.Request) string
 	// Schema holds pgonce's tables. The default is "pgonce".
 	Schema string
+	// UseSQL lends handlers a database/sql transaction, which they get from [TxSQL],
+	// instead of pgx's. It runs on a connection of the guard's pool. Guards with and
+	// without it can share a schema, and then share their keys and tokens.
+	UseSQL bool
 
 	// TTL is how long a response is repeated and a token is valid. After that, a
 	// key is new again. The default is 24 hours.
@@ -37,6 +43,8 @@ type Config struct {
 
 	// Logger gets the cause of each 5xx that is the guard's own. The default is slog.Default.
 	Logger *slog.Logger
+	// MeterProvider defaults to OpenTelemetry's global one.
+	MeterProvider metric.MeterProvider
 }
 
 // Guard wraps handlers. It is safe for concurrent use, and needs no Run or
@@ -49,6 +57,7 @@ type Guard struct {
 	schema schema.Name
 	sql    statements
 	sweeps sweepClock
+	meters meters
 	// running holds this process's claims, so that a retry is turned away even
 	// when the pool has no connection to spare.
 	running sync.Map
@@ -75,7 +84,11 @@ func New(pool *pgxpool.Pool, cfg Config) (*Guard, error) {
 	cfg.TTL, cfg.Timeout = cmp.Or(cfg.TTL, 24*time.Hour), cmp.Or(cfg.Timeout, 30*time.Second)
 	cfg.MaxRequestBytes, cfg.MaxResponseBytes = cmp.Or(cfg.MaxRequestBytes, 1<<20), cmp.Or(cfg.MaxResponseBytes, 1<<20)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
-	return &Guard{cfg: cfg, pool: pool, schema: name, sql: newStatements(name)}, nil
+	meters, err := newMeters(cfg.MeterProvider)
+	if err != nil {
+		return nil, fmt.Errorf("httponce: Config.MeterProvider: %w", err)
+	}
+	return &Guard{cfg: cfg, pool: pool, schema: name, sql: newStatements(name), meters: meters}, nil
 }
 
 // RequireKey runs next once for each caller and Idempotency-Key, and gives
@@ -94,12 +107,28 @@ func (g *Guard) RequireToken(next http.Handler) http.Handler { return g.wrap(nex
 
 type recorderKey struct{}
 
+// recorderOf returns nil for a request that is not guarded.
+func recorderOf(ctx context.Context) *recorder {
+	r, _ := ctx.Value(recorderKey{}).(*recorder)
+	return r
+}
+
 // Tx returns the transaction of a guarded request, given its context, and nil
 // for any other. The transaction is lent: ending it is a failure, while
 // savepoints (tx.Begin) are fine. It is closed once the handler returns.
+// With Config.UseSQL it is nil too.
 func Tx(ctx context.Context) pgx.Tx {
-	if r, guarded := ctx.Value(recorderKey{}).(*recorder); guarded {
+	if r := recorderOf(ctx); r != nil {
 		return r.tx
+	}
+	return nil
+}
+
+// TxSQL is Tx for a guard with Config.UseSQL, and is nil for any other. To carry
+// on after a statement that may fail, send SAVEPOINT and ROLLBACK TO as SQL.
+func TxSQL(ctx context.Context) *sql.Tx {
+	if r := recorderOf(ctx); r != nil {
+		return r.txSQL
 	}
 	return nil
 }
@@ -109,7 +138,7 @@ func Tx(ctx context.Context) pgx.Tx {
 // is not stored, so the key stays free. It is for protocols such as GraphQL that
 // report a failure under status 200. In any other request it does nothing.
 func Rollback(ctx context.Context) {
-	if r, guarded := ctx.Value(recorderKey{}).(*recorder); guarded {
+	if r := recorderOf(ctx); r != nil {
 		r.rollback.Store(true)
 	}
 }

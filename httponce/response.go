@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/aes"
 	"crypto/cipher"
+	"database/sql"
 	"encoding/gob"
 	"errors"
 	"maps"
@@ -87,7 +88,10 @@ type recorder struct {
 	limit         int64
 	overflowed    bool
 
-	tx       pgx.Tx
+	// One of these is the handler's transaction.
+	tx    pgx.Tx
+	txSQL *sql.Tx
+
 	rollback atomic.Bool // the handler has called Rollback
 }
 

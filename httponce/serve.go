@@ -7,8 +7,9 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/pgonce/pgonce/internal/lent"
 )
 
 func (g *Guard) wrap(next http.Handler, m mode) http.Handler {
@@ -18,8 +19,11 @@ func (g *Guard) wrap(next http.Handler, m mode) http.Handler {
 			next.ServeHTTP(w, r)
 			return
 		}
-		answer, err := g.serve(w, r, next, m)
+		began, result := time.Now(), failed // as it stays if the handler panics
+		defer func() { g.meters.count(r, result, began) }()
+		answer, result, err := g.serve(w, r, next, m)
 		if err != nil {
+			result = resultOf(r, err)
 			g.refuse(w, r, err)
 			return
 		}
@@ -28,27 +32,32 @@ func (g *Guard) wrap(next http.Handler, m mode) http.Handler {
 }
 
 // serve writes nothing to w, and has given its connection back when it returns.
-func (g *Guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler, m mode) (*response, error) {
-	if Tx(r.Context()) != nil {
-		return nil, fmt.Errorf("%w: the route is guarded twice: wrap it once", errHandler)
+func (g *Guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler, m mode) (*response, result, error) {
+	if recorderOf(r.Context()) != nil {
+		return nil, failed, fmt.Errorf("%w: the route is guarded twice: wrap it once", errHandler)
 	}
 	body, err := g.readBody(w, r)
 	if err != nil {
-		return nil, err
+		return nil, failed, err
 	}
 	c, err := g.identify(r, body, m)
 	if err != nil {
-		return nil, err
+		return nil, failed, err
 	}
 	if c != nil {
 		if _, running := g.running.Load(c.id); running {
-			return nil, errInFlight
+			return nil, failed, errInFlight
 		}
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), g.cfg.Timeout)
 	defer cancel()
-	return g.transact(ctx, c, func(tx pgx.Tx) *recorder {
-		recorded := &recorder{tx: tx, outer: w.Header(), header: w.Header().Clone(), limit: g.cfg.MaxResponseBytes}
+	return g.transact(ctx, c, func(l *lent.Loan) *recorder {
+		recorded := &recorder{outer: w.Header(), header: w.Header().Clone(), limit: g.cfg.MaxResponseBytes}
+		if g.cfg.UseSQL {
+			recorded.txSQL = l.SQL
+		} else {
+			recorded.tx = l.Tx
+		}
 		inner := withBody(context.WithValue(ctx, recorderKey{}, recorded), r, body)
 		// net/http removes the temporary files only of the request that it made.
 		defer func() {

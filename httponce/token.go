@@ -36,6 +36,10 @@ func (g *Guard) issue(ctx context.Context, id digest) error {
 		_, err := tx.Exec(ctx, g.sql.issue, id[:], g.cfg.TTL.Microseconds())
 		return err
 	}
+	if tx := TxSQL(ctx); tx != nil {
+		_, err := tx.ExecContext(ctx, g.sql.issue, id[:], g.cfg.TTL.Microseconds())
+		return err
+	}
 	ctx, cancel := context.WithTimeout(ctx, g.cfg.Timeout)
 	defer cancel()
 	l, err := lent.Borrow(ctx, g.pool, lent.ForOurselves)

@@ -20,19 +20,25 @@ import (
 const endTimeout = 10 * time.Second
 
 // transact runs handle under c, if there is one. A panic rolls back and goes on.
-func (g *Guard) transact(ctx context.Context, c *claim, handle func(pgx.Tx) *recorder) (*response, error) {
-	l, err := lent.Borrow(ctx, g.pool, lent.ForPgx)
+// Beside an error, the result means nothing.
+func (g *Guard) transact(ctx context.Context, c *claim, handle func(*lent.Loan) *recorder) (*response, result, error) {
+	kind := lent.ForPgx
+	if g.cfg.UseSQL {
+		kind = lent.ForSQL
+	}
+	l, err := lent.Borrow(ctx, g.pool, kind)
 	if err != nil {
-		return nil, fmt.Errorf("connect: %w", err)
+		return nil, failed, fmt.Errorf("connect: %w", err)
 	}
 	defer l.Release(ctx)
 	claimed, err := g.begin(ctx, l, c)
 	if err != nil {
-		return nil, err
+		return nil, failed, err
 	}
 	if c != nil {
 		if !claimed {
-			return g.repeat(ctx, l, c)
+			stored, err := g.repeat(ctx, l, c)
+			return stored, replayed, err
 		}
 		g.running.Store(c.id, c)
 		forget := func() { g.running.CompareAndDelete(c.id, c) }
@@ -40,20 +46,20 @@ func (g *Guard) transact(ctx context.Context, c *claim, handle func(pgx.Tx) *rec
 		// Past its context a handler commits nothing, however long it goes on.
 		defer context.AfterFunc(ctx, forget)()
 		if err := g.spend(ctx, l, c); err != nil {
-			return nil, err
+			return nil, failed, err
 		}
 	}
 
-	recorded := handle(l.Tx)
+	recorded := handle(l)
 	l.Recall()
 	if commit, err := judge(ctx, recorded, l.Verdict()); !commit {
-		return &recorded.response, err
+		return &recorded.response, rolledBack, err
 	}
 	if err := g.commit(ctx, l, c, recorded.response); err != nil {
-		return nil, fmt.Errorf("commit: %w", g.schema.Explain(err))
+		return nil, failed, fmt.Errorf("commit: %w", g.schema.Explain(err))
 	}
 	g.sweep(ctx, l)
-	return &recorded.response, nil
+	return &recorded.response, committed, nil
 }
 
 // begin opens the transaction and claims in one round trip.
