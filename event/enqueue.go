@@ -19,9 +19,12 @@ import (
 // and a function of your own can set any other field, such as Headers or Tenant.
 type SendOption func(*outbox.Event)
 
-// After schedules an event for a delay from now, by the database's clock. With
-// no delay, it is sent at once.
-func After(delay time.Duration) SendOption { return func(e *outbox.Event) { e.Delay = delay } }
+// After schedules an event for a delay from now, by the database's clock.
+func After(delay time.Duration) SendOption {
+	// To the outbox, zero means "not scheduled". The event would then be no new
+	// occurrence, and a chain whose delay came out as zero would end in a duplicate.
+	return func(e *outbox.Event) { e.Delay = cmp.Or(delay, time.Microsecond) }
+}
 
 // At schedules an event for a time.
 func At(t time.Time) SendOption { return func(e *outbox.Event) { e.DeliverAt = t } }
