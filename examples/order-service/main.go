@@ -75,9 +75,9 @@ func build(a *app.App, o options) (_ app.Service, err error) {
 	if err != nil {
 		return app.Service{}, err
 	}
-	inbox.Handle(in, events.StockReserved, events.Decode, s.confirm)
-	inbox.Handle(in, events.StockRejected, events.Decode, s.reject)
-	inbox.Handle(in, events.PaymentDue, events.Decode, s.cancel)
+	events.StockReserved.Handle(in, s.confirm)
+	events.StockRejected.Handle(in, s.reject)
+	events.PaymentDue.Handle(in, s.cancel)
 
 	return app.Service{
 		Migrations: migrations,

@@ -9,10 +9,10 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/oklog/ulid/v2"
 
+	"github.com/pgonce/pgonce/event"
 	"github.com/pgonce/pgonce/examples/internal/app"
 	"github.com/pgonce/pgonce/examples/internal/events"
 	"github.com/pgonce/pgonce/httponce"
-	"github.com/pgonce/pgonce/outbox"
 )
 
 // place stores an order with its event and its deadline in one transaction: all or none.
@@ -22,17 +22,11 @@ func (s *service) place(ctx context.Context, tx pgx.Tx, order events.Order) erro
 	if err != nil {
 		return err
 	}
-	placed, err := events.New(s.topic, events.OrderPlaced, order)
-	if err != nil {
+	if _, err := events.OrderPlaced.WithTopic(s.topic).Enqueue(ctx, tx, s.outbox, order); err != nil {
 		return err
 	}
 	// The deadline is this service's message to itself.
-	deadline, err := events.New(s.ownTopic, events.PaymentDue, order)
-	if err != nil {
-		return err
-	}
-	deadline.Delay = s.payWithin
-	_, err = s.outbox.EnqueueMany(ctx, tx, []outbox.Event{placed, deadline})
+	_, err = events.PaymentDue.WithTopic(s.ownTopic).Enqueue(ctx, tx, s.outbox, order, event.After(s.payWithin))
 	return err
 }
 
@@ -47,7 +41,7 @@ func (s *service) postOrder(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	order := events.Order{ID: ulid.Make().String(), SKU: request.SKU, Quantity: request.Quantity}
-	if err := order.Check(); err != nil {
+	if err := order.Validate(); err != nil {
 		return app.Fail(http.StatusBadRequest, err.Error())
 	}
 	if err := s.place(r.Context(), httponce.Tx(r.Context()), order); err != nil {

@@ -11,7 +11,6 @@ import (
 	"github.com/pgonce/pgonce/examples/internal/events"
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/machine"
-	"github.com/pgonce/pgonce/outbox"
 )
 
 // An order's statuses.
@@ -59,7 +58,7 @@ func (s *service) payOrder(w http.ResponseWriter, r *http.Request) error {
 func (s *service) finish(ctx context.Context, tx pgx.Tx, id, status string) (machine.Result, error) {
 	move, err := s.orders.Move(ctx, tx, id, status)
 	if move.Outcome == machine.Applied {
-		_, err = s.outbox.Cancel(ctx, tx, outbox.Event{Type: events.PaymentDue, BizID: id})
+		_, err = events.PaymentDue.Cancel(ctx, tx, s.outbox, events.Order{ID: id})
 	}
 	return move, err
 }
@@ -89,10 +88,6 @@ func (s *service) cancel(ctx context.Context, tx pgx.Tx, _ inbox.Message, order 
 }
 
 func (s *service) returnStock(ctx context.Context, tx pgx.Tx, order events.Order) error {
-	event, err := events.New(s.topic, events.ReservationCancelled, order)
-	if err != nil {
-		return err
-	}
-	_, err = s.outbox.Enqueue(ctx, tx, event)
+	_, err := events.ReservationCancelled.WithTopic(s.topic).Enqueue(ctx, tx, s.outbox, order)
 	return err
 }

@@ -81,7 +81,7 @@ func (s *sweeper) sweep(ctx context.Context) error {
 	}
 	// Replay takes only what has been published, so nothing piles up while Kafka is down.
 	for _, order := range stuck {
-		placed := admin.Selector{Type: events.OrderPlaced, BizID: order.ID}
+		placed := admin.Selector{Type: events.OrderPlaced.Type(), BizID: order.ID}
 		if _, err := s.admin.Replay(ctx, admin.ReplayOptions{Selector: placed}); err != nil {
 			return err
 		}

@@ -66,11 +66,11 @@ func build(a *app.App, mode string, filter bool) (app.Service, error) {
 		return app.Service{}, err
 	}
 	if mode == "batch" {
-		inbox.HandleBatch(in, events.OrderPlaced, events.Decode, s.reserveAll)
+		events.OrderPlaced.HandleBatch(in, s.reserveAll)
 	} else {
-		inbox.Handle(in, events.OrderPlaced, events.Decode, s.reserve)
+		events.OrderPlaced.Handle(in, s.reserve)
 	}
-	inbox.Handle(in, events.ReservationCancelled, events.Decode, release)
+	events.ReservationCancelled.Handle(in, release)
 
 	source, err := kafka.NewSource(a.Kafka, kafka.SourceConfig{Topics: []string{a.OrdersTopic}, Group: a.Group})
 	if err != nil {

@@ -5,9 +5,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/event"
 	"github.com/pgonce/pgonce/examples/internal/events"
 	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/outbox"
 )
 
 // reserve has no defence of its own against a duplicate, and needs none: the
@@ -18,19 +18,15 @@ func (s *service) reserve(ctx context.Context, tx pgx.Tx, _ inbox.Message, order
 	if err != nil {
 		return err
 	}
-	reply, err := s.reply(order, deducted.RowsAffected() == 1)
-	if err != nil {
-		return err
-	}
-	_, err = s.outbox.Enqueue(ctx, tx, reply)
+	_, err = s.reply(deducted.RowsAffected() == 1).Enqueue(ctx, tx, s.outbox, order)
 	return err
 }
 
 // reply tells the outcome. Too little stock, or an unknown SKU, is an outcome
 // and commits. An error from a handler would mean "try again".
-func (s *service) reply(order events.Order, reserved bool) (outbox.Event, error) {
+func (s *service) reply(reserved bool) event.Kind[events.Order] {
 	if reserved {
-		return events.New(s.topic, events.StockReserved, order)
+		return events.StockReserved.WithTopic(s.topic)
 	}
-	return events.New(s.topic, events.StockRejected, order)
+	return events.StockRejected.WithTopic(s.topic)
 }

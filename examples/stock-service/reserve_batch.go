@@ -26,7 +26,7 @@ const (
 
 // reserveAll has the outcomes of calling reserve for each order in turn, in
 // three statements however many there are. The inbox has removed the duplicates.
-func (s *service) reserveAll(ctx context.Context, tx pgx.Tx, _ []inbox.Message, orders []events.Order) error {
+func (s *service) reserveAll(ctx context.Context, tx pgx.Tx, messages []inbox.Message, orders []events.Order) error {
 	left, err := lockStockFor(ctx, tx, orders)
 	if err != nil {
 		return err
@@ -41,7 +41,7 @@ func (s *service) reserveAll(ctx context.Context, tx pgx.Tx, _ []inbox.Message, 
 			left[order.SKU] -= order.Quantity
 			skus, quantities = append(skus, order.SKU), append(quantities, order.Quantity)
 		}
-		if replies[i], err = s.reply(order, fits); err != nil {
+		if replies[i], err = s.reply(fits).Event(inbox.CausedBy(ctx, messages[i]), order); err != nil {
 			return err
 		}
 	}

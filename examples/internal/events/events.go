@@ -1,8 +1,4 @@
 // Package events is the contract between the two services.
-//
-// Every event of an order has the order's ID as its key and as its biz ID. The
-// key keeps one order's events in order on their topic, whatever their types.
-// The biz ID makes an operation count once even if it is enqueued twice.
 package events
 
 import (
@@ -11,20 +7,25 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/pgonce/pgonce/inbox"
-	"github.com/pgonce/pgonce/outbox"
+	"github.com/pgonce/pgonce/event"
 )
 
-// The types of event. Each has an Order as its payload.
-const (
-	OrderPlaced   = "order.placed"
-	StockReserved = "stock.reserved"
-	StockRejected = "stock.rejected"
+// The events, on their default topics. The stock service reads "orders", and the order service "stock".
+var (
+	OrderPlaced   = event.JSON("orders", "order.placed", oncePerOrder)
+	StockReserved = event.JSON("stock", "stock.reserved", oncePerOrder)
+	StockRejected = event.JSON("stock", "stock.rejected", oncePerOrder)
 	// PaymentDue is scheduled by the order service, for itself.
-	PaymentDue = "order.payment_due"
+	PaymentDue = event.JSON("stock", "order.payment_due", oncePerOrder)
 	// ReservationCancelled gives back what StockReserved took.
-	ReservationCancelled = "reservation.cancelled"
+	ReservationCancelled = event.JSON("orders", "reservation.cancelled", oncePerOrder)
 )
+
+// The key keeps one order's events in order on their topic, whatever their types.
+// Each of them happens once in an order's life, so a second one is a duplicate.
+var oncePerOrder = event.Options[Order]{Key: orderID, OncePer: orderID}
+
+func orderID(o Order) string { return o.ID }
 
 // Order asks for a quantity of one product.
 type Order struct {
@@ -33,23 +34,9 @@ type Order struct {
 	Quantity int64  `json:"quantity"`
 }
 
-// New returns an event about order.
-func New(topic, eventType string, order Order) (outbox.Event, error) {
-	return outbox.JSON(outbox.Event{Topic: topic, Type: eventType, Key: order.ID, BizID: order.ID}, order)
-}
-
-// Decode is the inbox's decoder for these events. It checks them too, since
-// anyone may write to a topic: a negative quantity would make stock from nothing.
-func Decode(payload []byte) (Order, error) {
-	order, err := inbox.JSON[Order](payload)
-	if err != nil {
-		return Order{}, err
-	}
-	return order, order.Check()
-}
-
-// Check names the field that is wrong, if any is.
-func (o Order) Check() error {
+// Validate names the field that is wrong, if any is. It runs in the consumer too,
+// since anyone may write to a topic: a negative quantity would make stock from nothing.
+func (o Order) Validate() error {
 	switch {
 	case !IsName(o.ID):
 		return errors.New("id must be 1 to 64 printable characters")

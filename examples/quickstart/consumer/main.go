@@ -11,15 +11,10 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/examples/quickstart/events"
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/kafka"
 )
-
-// OrderPlaced is the payload of order.placed.
-type OrderPlaced struct {
-	SKU      string `json:"sku"`
-	Quantity int    `json:"quantity"`
-}
 
 func main() {
 	if os.Getenv("DATABASE_URL") == "" || os.Getenv("KAFKA_BROKERS") == "" {
@@ -42,10 +37,10 @@ func consume(ctx context.Context) error {
 		return err
 	}
 	cluster := kafka.Config{Brokers: []string{os.Getenv("KAFKA_BROKERS")}}
-	if err := kafka.EnsureTopics(ctx, cluster, 3, "orders"); err != nil {
+	if err := kafka.EnsureTopics(ctx, cluster, 3, events.OrderPlaced.Topic()); err != nil {
 		return err
 	}
-	source, err := kafka.NewSource(cluster, kafka.SourceConfig{Topics: []string{"orders"}})
+	source, err := kafka.NewSource(cluster, kafka.SourceConfig{Topics: []string{events.OrderPlaced.Topic()}})
 	if err != nil {
 		return err
 	}
@@ -54,10 +49,9 @@ func consume(ctx context.Context) error {
 		return err
 	}
 
-	inbox.Handle(in, "order.placed", inbox.JSON[OrderPlaced],
-		func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o OrderPlaced) error {
-			_, err := tx.Exec(ctx, `UPDATE stock SET available = available - $2 WHERE sku = $1`, o.SKU, o.Quantity)
-			return err
-		})
+	events.OrderPlaced.Handle(in, func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o events.Order) error {
+		_, err := tx.Exec(ctx, `UPDATE stock SET available = available - $2 WHERE sku = $1`, o.SKU, o.Quantity)
+		return err
+	})
 	return in.Run(ctx, source)
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/examples/quickstart/events"
 	"github.com/pgonce/pgonce/outbox"
 )
 
@@ -16,12 +17,12 @@ func main() {
 	if len(os.Args) != 2 || os.Getenv("DATABASE_URL") == "" {
 		log.Fatal("set DATABASE_URL, and give the order's ID, as in: producer order-1")
 	}
-	if err := place(context.Background(), os.Args[1]); err != nil {
+	if err := place(context.Background(), events.Order{ID: os.Args[1], SKU: "A", Quantity: 2}); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func place(ctx context.Context, orderID string) error {
+func place(ctx context.Context, order events.Order) error {
 	pool, err := pgxpool.New(ctx, os.Getenv("DATABASE_URL"))
 	if err != nil {
 		return err
@@ -34,13 +35,12 @@ func place(ctx context.Context, orderID string) error {
 	if err != nil {
 		return err
 	}
-	payload := []byte(`{"sku": "A", "quantity": 2}`)
 
 	return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, "INSERT INTO orders (id) VALUES ($1)", orderID); err != nil {
+		if _, err := tx.Exec(ctx, "INSERT INTO orders (id) VALUES ($1)", order.ID); err != nil {
 			return err
 		}
-		_, err := box.Enqueue(ctx, tx, outbox.Event{Topic: "orders", Type: "order.placed", BizID: orderID, Payload: payload})
+		_, err := events.OrderPlaced.Enqueue(ctx, tx, box, order)
 		return err
 	})
 }
