@@ -36,8 +36,9 @@ type EraseReport struct {
 	Events int64 `json:"events"`
 	// Unpublished is how many of Events the relay had still to send.
 	Unpublished int64 `json:"unpublished"`
-	Scheduled   int64 `json:"scheduled"`
-	Archived    int64 `json:"archived"`
+	// Scheduled includes recurring events.
+	Scheduled int64 `json:"scheduled"`
+	Archived  int64 `json:"archived"`
 	// Aside counts the inboxes' parked, retrying and held messages.
 	Aside int64 `json:"aside"`
 	// Texts counts the records of failures, discards and mismatches whose text was blanked.

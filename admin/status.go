@@ -35,6 +35,9 @@ type Status struct {
 	// A replayed event counts from when it was first enqueued.
 	OldestPendingSeconds float64 `json:"oldest_pending_seconds"`
 
+	// Recurring events are in none of those counts until they tick.
+	Recurring RecurringStatus `json:"recurring"`
+
 	// ActiveRelay names the holder of the lease, and is empty if nobody holds it.
 	ActiveRelay string `json:"active_relay"`
 	// RelayOverdueSeconds is how long ago the active relay should have renewed its

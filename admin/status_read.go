@@ -90,6 +90,11 @@ func (a *Admin) outboxStatus(ctx context.Context, most int64) (Status, error) {
 		s.ParkedSince, err = a.own.outbox().ParkedSince(ctx)
 	}
 	if err == nil {
+		var recurring outboxstore.RecurringCounts
+		recurring, err = a.own.outbox().CountRecurring(ctx, most)
+		s.Recurring = RecurringStatus(recurring)
+	}
+	if err == nil {
 		err = a.addRelayState(ctx, &s)
 	}
 	return s, err

@@ -31,6 +31,7 @@ type Problem struct {
 	//   - "no_relay", "relay_frozen": no relay has the lease, or it has stopped renewing it;
 	//   - "cannot_publish": the relay has been unable to reach a broker, topic or partition for 5 seconds;
 	//   - "outbox_stalled": an event has been due for over a minute;
+	//   - "ticks_overdue", "recurring_invalid": a tick has been due for over a minute, or a recurring event has no valid schedule;
 	//   - "consumer_down": messages have waited a minute, in which the consumer has taken none;
 	//   - "consumer_stalled": the consumer is over five minutes behind, at the broker or with messages that are aside;
 	//   - "parked": messages are parked, and others may be held behind them;
@@ -79,6 +80,9 @@ const (
 	kindPaused          = "paused"
 	kindLimit           = "limit"
 
+	kindTicksOverdue     = "ticks_overdue"
+	kindRecurringInvalid = "recurring_invalid"
+
 	critical = "critical"
 	warning  = "warning"
 )
@@ -87,6 +91,7 @@ const (
 var severities = map[string]string{
 	kindDatabase: critical, kindBroker: critical, kindNoRelay: critical, kindRelayFrozen: critical, kindCannotPublish: critical,
 	kindOutboxStalled: critical, kindConsumerDown: critical, kindConsumerStalled: critical, kindLimit: critical,
+	kindTicksOverdue: critical, kindRecurringInvalid: critical,
 	kindSkipped: critical, kindRewind: critical,
 	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindMismatch: warning,
 }
@@ -97,6 +102,7 @@ func judge(s Status, now time.Time) Verdict {
 	j.reach()
 	if !slices.ContainsFunc(s.Unreadable, func(u Unreadable) bool { return u.Outbox }) {
 		j.outbox()
+		j.recurring()
 	}
 	v := Verdict{Unchecked: []string{}}
 	for _, c := range s.Consumers {

@@ -37,6 +37,9 @@ var situations = map[string]situation{
 	"idle, with nothing to do": {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 60 }, "", ""},
 	"only calls Once":          {func(_ *Status, c *ConsumerStatus) { c.Topics, c.LagUnknown = nil, "not allowed" }, "", ""},
 
+	"overdue ticks":    {func(s *Status, _ *ConsumerStatus) { s.Recurring.OverdueSeconds = 61 }, "ticks_overdue", "RecurringStopped"},
+	"invalid schedule": {func(s *Status, _ *ConsumerStatus) { s.Recurring.Invalid = 1 }, "recurring_invalid", "RecurringStopped"},
+
 	"the outbox's database": {func(s *Status, _ *ConsumerStatus) { *s = Status{Unreadable: []Unreadable{{Outbox: true}}} }, "database", "StatusUnreadable"},
 	"a consumer's database": {func(s *Status, _ *ConsumerStatus) { s.Unreadable = []Unreadable{{}} }, "database", "StatusUnreadable"},
 	"broker":                {func(s *Status, c *ConsumerStatus) { s.BrokerError, c.LagUnknown = "down", "down" }, "broker", "CannotPublish LagUnreadable"},

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 )
@@ -56,7 +57,7 @@ func New(pool *pgxpool.Pool, cfg Config) (*Inbox, error) {
 // database that is not migrated or refuses the role at start, or the source's
 // own failure. An inbox has one Run at a time.
 func (in *Inbox) Run(ctx context.Context, source Source) error {
-	ctx, stop := context.WithCancel(ctx)
+	ctx, stop := context.WithCancel(handling.WithLogger(ctx, in.report.log))
 	defer stop()
 	r, err := in.start(ctx, source, stop)
 	if err == nil {

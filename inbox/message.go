@@ -26,6 +26,10 @@ type Identity struct {
 	Tenant string
 }
 
+// DueAt returns the time that the occurrence names: a recurring event's tick, or the
+// DeliverAt of an event without an Occurrence of its own. It is zero for any other.
+func (id Identity) DueAt() time.Time { return identity.TimeOf(id.Occurrence) }
+
 // parts is the identity as it is sent, with the tenant folded into the source.
 func (id Identity) parts() identity.Parts {
 	return identity.Parts{Source: identity.Fold(id.Tenant, id.Source), Type: id.Type, BizID: id.BizID, Occurrence: id.Occurrence}

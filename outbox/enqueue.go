@@ -37,6 +37,9 @@ func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...E
 	for i := range events {
 		rows[i] = o.newRow(ctx, &events[i])
 		ids[i] = rows[i].ID
+		if events[i].scheduled() {
+			o.warnOfRepeat(ctx, &events[i])
+		}
 	}
 	describe(span, rows)
 	if err := o.store.Insert(ctx, exec, rows); err != nil {

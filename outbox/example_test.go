@@ -79,3 +79,13 @@ func ExampleOutbox_Publisher() {
 		log.Fatal(err)
 	}
 }
+
+func ExampleOutbox_Recur() {
+	nightly := outbox.Event{Topic: "reports", Type: "report.due", BizID: "nightly-report"}
+	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+		return box.Recur(ctx, tx, nightly, outbox.Recurrence{Cron: "30 2 * * *", TimeZone: "Europe/Berlin"})
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+}

@@ -98,3 +98,18 @@ func (o *Outbox) stopRecurring(ctx context.Context, exec outboxstore.Exec, e Eve
 	}
 	return found, nil
 }
+
+// warnOfRepeat is for a handler that schedules the very message that it is handling.
+// Its author wants it to recur, but it runs once and then stops without an error.
+func (o *Outbox) warnOfRepeat(ctx context.Context, e *Event) {
+	call := handling.From(ctx)
+	if call == nil || e.Type != call.Identity.Type || e.BizID != call.Identity.BizID {
+		return
+	}
+	occurrence := cmp.Or(e.Occurrence, identity.OccurrenceOf(e.DeliverAt, e.Delay))
+	if occurrence == call.Identity.Occurrence && identity.Fold(e.Tenant, o.source) == call.Identity.Source {
+		handling.Logger(ctx).WarnContext(ctx, "a handler has scheduled the message that it is handling again, and that will be skipped as a duplicate: "+
+			"declare a recurring event with Outbox.Recur, or give each one an Event.Occurrence of its own",
+			"type", e.Type, "biz_id", e.BizID, "occurrence", occurrence)
+	}
+}

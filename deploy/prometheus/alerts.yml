@@ -51,6 +51,14 @@ groups:
           summary: "{{ $labels.consumer }} has reached a limit on failures, so a partition waits."
           command: relay status
 
+      - alert: PgonceRecurringStopped
+        expr: max by (job) (pgonce_status_problems{kind=~"ticks_overdue|recurring_invalid"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A recurring event does not tick.
+          command: relay scheduled recurring
+
       - alert: PgonceReprocessUnfinished
         expr: max by (job, consumer) (pgonce_status_problems{kind="reprocess_unfinished"}) > 0
         for: 10m

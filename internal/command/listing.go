@@ -26,6 +26,14 @@ func (l *listing) bind(flags *pflag.FlagSet) {
 // print writes one JSON array, or a heading and a row for each message. After an
 // error the array stays open, so that no script takes it for the whole list.
 func (l *listing) print(a *app, all bool, ifNone, heading string, read func(after string, limit int) (admin.Page, error), row func(page, admin.Message)) error {
+	return printList(l, a, all, ifNone, heading, func(after string, limit int) ([]admin.Message, string, error) {
+		found, err := read(after, limit)
+		return found.Messages, found.Next, err
+	}, row)
+}
+
+// printList is print for a list of anything.
+func printList[T any](l *listing, a *app, all bool, ifNone, heading string, read func(after string, limit int) ([]T, string, error), row func(page, T)) error {
 	const pageSize = 1000
 	most := l.limit
 	if most < 1 {
@@ -35,18 +43,18 @@ func (l *listing) print(a *app, all bool, ifNone, heading string, read func(afte
 	}
 	listed, next := 0, l.after
 	for more := true; more; more = next != "" && listed < most {
-		found, err := read(next, min(most-listed, pageSize))
+		found, following, err := read(next, min(most-listed, pageSize))
 		if err != nil {
 			return err
 		}
 		if a.json {
-			err = a.printElements(found.Messages, listed == 0)
+			err = printElements(a, found, listed == 0)
 		} else {
 			err = a.print(nil, func(out page) {
-				if listed == 0 && len(found.Messages) > 0 {
+				if listed == 0 && len(found) > 0 {
 					out.linef(heading)
 				}
-				for _, m := range found.Messages {
+				for _, m := range found {
 					row(out, m)
 				}
 			})
@@ -54,12 +62,12 @@ func (l *listing) print(a *app, all bool, ifNone, heading string, read func(afte
 		if err != nil {
 			return err
 		}
-		listed, next = listed+len(found.Messages), found.Next
+		listed, next = listed+len(found), following
 	}
 	more := fmt.Sprintf("There are more: add --after %s for the next ones, or --all and no --limit for every one.", next)
 	switch {
 	case listed == 0:
-		return a.print([]admin.Message{}, func(out page) { out.linef("%s", ifNone) })
+		return a.print([]T{}, func(out page) { out.linef("%s", ifNone) })
 	case a.json:
 		if next != "" {
 			a.warn(more)
@@ -72,9 +80,9 @@ func (l *listing) print(a *app, all bool, ifNone, heading string, read func(afte
 }
 
 // printElements writes a part of a JSON array.
-func (a *app) printElements(messages []admin.Message, first bool) error {
+func printElements[T any](a *app, elements []T, first bool) error {
 	var out bytes.Buffer
-	for i, m := range messages {
+	for i, m := range elements {
 		if first && i == 0 {
 			out.WriteString("[\n  ")
 		} else {

@@ -21,17 +21,18 @@ func (a *app) scheduledCommand() *cobra.Command {
 	s := &scheduled{app: a}
 	cmd := &cobra.Command{
 		Use:   "scheduled",
-		Short: "List or cancel events that wait for their time",
-		Long:  "List or cancel the events that wait for their time. An event must match every flag that is given.",
+		Short: "List or cancel events that wait for their time, or recur",
+		Long:  "List or cancel the events that wait for their time, and list or stop those that recur. An event must match every flag that is given.",
 		Example: `  relay scheduled list --until +2h
-  relay scheduled cancel --type order.reminder --key order-17`,
+  relay scheduled cancel --type order.reminder --key order-17
+  relay scheduled recurring`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	bindSelector(cmd.PersistentFlags(), &s.chosen)
 	cmd.PersistentFlags().Var(&s.due.since, "since", "only those due at or after this time, such as 2030-01-31T15:04:05Z, or +2h for two hours from now")
 	cmd.PersistentFlags().Var(&s.due.until, "until", "only those due before this time")
-	cmd.AddCommand(s.listCommand(), s.cancelCommand())
+	cmd.AddCommand(s.listCommand(), s.cancelCommand(), s.recurringCommand(), s.stopCommand())
 	return cmd
 }
 
@@ -70,7 +71,7 @@ func (s *scheduled) listCommand() *cobra.Command {
 		Short:   "List scheduled events, soonest first",
 		Example: "  relay scheduled list --type order.reminder --all --json",
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		return list.print(s.app, s.chosen.All, "No scheduled event matches.", "DUE AT\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tOCCURRENCE",
+		return list.print(s.app, s.chosen.All, "No scheduled event matches. For those that recur, see `relay scheduled recurring`.", "DUE AT\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tOCCURRENCE",
 			func(after string, limit int) (admin.Page, error) {
 				return operations.Scheduled(ctx, s.chosen, after, limit)
 			},

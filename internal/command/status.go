@@ -114,6 +114,9 @@ func (p page) outbox(s admin.Status) {
 	p.linef("active relay\t%s", cmp.Or(s.ActiveRelay, "none"))
 	p.linef("pending\t%s", withOldest(counted(s.Pending, "pending", s.Estimated), s.OldestPendingSeconds))
 	p.linef("scheduled\t%s", counted(s.Scheduled, "scheduled", s.Estimated))
+	if s.Recurring.Events > 0 {
+		p.linef("recurring\t%d", s.Recurring.Events)
+	}
 	p.linef("parked\t%s", counted(s.Parked, "parked", s.Estimated))
 	p.linef("held\t%s", counted(s.Held, "held", s.Estimated))
 	p.linef("gaps\t%s", withOldest(counted(s.Gaps, "gaps", s.Estimated), s.OldestGapSeconds))

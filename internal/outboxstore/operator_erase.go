@@ -63,12 +63,24 @@ const opCountErasableSQL = `
 
 const opCountInStretchSQL = `SELECT count(*) FROM {schema}.%s WHERE ` + operatordb.InStretch + ` AND ` + operatordb.Erased
 
+// A recurring event counts as scheduled. Deleting it waits for a tick that is being
+// enqueued, so the log is searched only once it has the last one.
+const (
+	opCountErasableRecurringSQL = `SELECT count(*) FROM {schema}.outbox_recurring WHERE ` + operatordb.Erased
+	opEraseRecurringSQL         = `WITH gone AS (DELETE FROM {schema}.outbox_recurring WHERE ` + operatordb.Erased + ` RETURNING 1) SELECT count(*) FROM gone`
+)
+
 // CountErasable looks at the tables in the order in which an event passes through
 // them, so one that moves meanwhile is not missed.
 func (o Operator) CountErasable(ctx context.Context, e operatordb.Erasure) (c Erasable, err error) {
+	var recurring int64
+	if err := o.DB.Row(ctx, opCountErasableRecurringSQL, e.Args(), &recurring); err != nil {
+		return c, err
+	}
 	if c.Scheduled, err = o.DB.CountIn(ctx, "outbox_scheduled", e.Indexed(), fmt.Sprintf(opCountInStretchSQL, "outbox_scheduled"), e.Args()); err != nil {
 		return c, err
 	}
+	c.Scheduled += recurring
 	err = o.walkErasure(ctx, e, func(args pgx.NamedArgs) error {
 		var events, undelivered int64
 		err := o.DB.Row(ctx, opCountErasableSQL, args, &events, &undelivered)
@@ -153,8 +165,12 @@ const opEraseInStretchSQL = `
 // Erase removes an erasure's events, and returns how many, also after an error.
 func (o Operator) Erase(ctx context.Context, e operatordb.Erasure) (c Erasable, err error) {
 	if e.Discard {
+		if c.Scheduled, err = o.DB.Change(ctx, opEraseRecurringSQL, e.Args()); err != nil {
+			return c, err
+		}
 		sql := fmt.Sprintf(opEraseInStretchSQL, "outbox_scheduled", "scheduled_at", true)
-		if c.Scheduled, err = o.DB.ChangeIn(ctx, "outbox_scheduled", e.Indexed(), sql, e.Args()); err != nil {
+		scheduled, err := o.DB.ChangeIn(ctx, "outbox_scheduled", e.Indexed(), sql, e.Args())
+		if c.Scheduled += scheduled; err != nil {
 			return c, err
 		}
 	}
