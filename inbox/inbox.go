@@ -79,7 +79,7 @@ func (in *Inbox) start(ctx context.Context, source Source, stop func()) (*run, e
 	case in.mistakes != nil:
 		return nil, in.mistakes
 	case source == nil:
-		return nil, errors.New("source is nil: pass one from kafka.NewSource, FromSubscriber or FromRouter")
+		return nil, errors.New("source is nil: pass one from FromOutbox, kafka.NewSource, FromSubscriber or FromRouter")
 	case len(in.routes) == 0:
 		return nil, errors.New("no handler is registered: call Handle before Run")
 	case in.running != nil:

@@ -65,15 +65,6 @@ func isName(s string) bool {
 	})
 }
 
-func checkTopics(topics ...string) error {
-	for _, topic := range topics {
-		if !isName(topic) || len(topic) > 249 || topic == "." || topic == ".." {
-			return fmt.Errorf("%.80q is not a topic name: use 1 to 249 letters, digits, dots, underscores and hyphens", topic)
-		}
-	}
-	return nil
-}
-
 // check returns a copy with its defaults filled in, once every file has been read.
 func (c Config) check() (_ *Config, err error) {
 	if c.Brokers, err = ParseBrokers(strings.Join(c.Brokers, ",")); err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -117,7 +118,7 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return context.Cause(p.cluster.life)
 	}
-	if err := checkTopics(topic); err != nil {
+	if err := wire.CheckTopics(topic); err != nil {
 		return fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
 	}
 	ctx, cancel := context.WithCancel(messages[0].Context())
@@ -162,7 +163,7 @@ func (p *Publisher) leaders(ctx context.Context, topic string, create bool) ([]s
 	if time.Since(known.seen) < metadataAge {
 		return known.leaders, nil
 	}
-	if err := checkTopics(topic); err != nil {
+	if err := wire.CheckTopics(topic); err != nil {
 		return nil, fmt.Errorf("%w: %w", relay.ErrTopicUnavailable, err)
 	}
 	response, err := p.cluster.metadata(ctx, create, topic)

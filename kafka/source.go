@@ -13,6 +13,7 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/place"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 const (
@@ -73,7 +74,7 @@ func NewSource(config Config, options SourceConfig) (*Source, error) {
 			topics = append(topics, topic)
 		}
 	}
-	if err := checkTopics(topics...); err != nil {
+	if err := wire.CheckTopics(topics...); err != nil {
 		return nil, fmt.Errorf("SourceConfig.Topics: %w", err)
 	}
 	options.Topics = topics

@@ -14,6 +14,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/relay"
 )
 
@@ -87,7 +88,7 @@ func administer[T any](ctx context.Context, config Config, topics []string, fn f
 	if err != nil {
 		return none, err
 	}
-	if err := checkTopics(topics...); err != nil {
+	if err := wire.CheckTopics(topics...); err != nil {
 		return none, err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, adminTimeout, fmt.Errorf("no result from Kafka within %s", adminTimeout))

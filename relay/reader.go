@@ -49,7 +49,7 @@ func (r *reader) run(ctx context.Context) error {
 func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 	b, err := r.poller.Poll(ctx)
 	if errors.Is(err, cursor.ErrReset) {
-		err = needsRepair(err.Error())
+		err = follow.NeedsRepair(err.Error())
 	}
 	if err != nil {
 		return false, false, err

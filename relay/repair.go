@@ -7,26 +7,21 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgonce/pgonce/internal/follow"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
-func needsRepair(finding string) error {
-	return fmt.Errorf("%s, so events could be skipped or reordered: run `relay repair`", finding)
-}
-
 // audit finds a sequence that would put events out of order, and events that a
 // reset sequence put below the stored cursor while no relay was looking.
 func (t *term) audit(ctx context.Context) error {
-	if faulty, err := t.store.FaultySequences(ctx); err != nil {
-		return fmt.Errorf("check the sequences: %w", err)
-	} else if faulty != "" {
-		return needsRepair("numbers from " + faulty + " can come out of order, as after a reset or a copy of the tables")
+	if err := follow.CheckSequences(ctx, t.store); err != nil {
+		return err
 	}
 	if skipped, err := t.store.HasSkipped(ctx); err != nil {
 		return fmt.Errorf("check the cursor: %w", err)
 	} else if skipped {
-		return needsRepair("the sequence was reset and new events lie below the cursor")
+		return follow.NeedsRepair("the sequence was reset and new events lie below the cursor")
 	}
 	return nil
 }

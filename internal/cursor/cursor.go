@@ -52,6 +52,14 @@ func (c *Cursor) Mark() int64 { return c.mark }
 // MarkID is the ID of the event at the mark. It is empty if there is none.
 func (c *Cursor) MarkID() string { return c.markID }
 
+// Position is the one up to which nothing more can appear.
+func (c *Cursor) Position() int64 {
+	if len(c.gaps) > 0 {
+		return c.gaps[0].First - 1
+	}
+	return c.mark
+}
+
 // Gaps counts the gaps, and those of them that wait for a long transaction.
 func (c *Cursor) Gaps() (all, skippable int) { return len(c.gaps), c.skippable }
 
@@ -115,7 +123,8 @@ func (c *Cursor) Advance(q Query, found Found) (p Progress, ok bool) {
 	}
 
 	inGaps, _ := slices.BinarySearch(found.Positions, c.mark+1)
-	p = Progress{Gaps: c.shrinkGaps(q, found), Late: found.Positions[:inGaps:inGaps]}
+	p = Progress{Late: found.Positions[:inGaps:inGaps]}
+	p.Gaps, p.Dropped = c.shrinkGaps(q, found)
 	for _, position := range found.Positions[inGaps:] {
 		if position > c.mark+1 {
 			c.gaps = append(c.gaps, Gap{First: c.mark + 1, Last: position - 1})
@@ -141,14 +150,14 @@ func (c *Cursor) noticeEnded(snap Snapshot) {
 
 // shrinkGaps takes the positions found out of q's gaps. Of what is left, it drops
 // the gaps that can never fill, and counts those that are skippable.
-func (c *Cursor) shrinkGaps(q Query, found Found) GapChanges {
+func (c *Cursor) shrinkGaps(q Query, found Found) (changes GapChanges, dropped []Gap) {
 	snap, positions := found.Snapshot, found.Positions
 	readUpTo := int64(math.MaxInt64)
 	if found.Full {
 		readUpTo = positions[len(positions)-1]
 	}
 	var kept []Gap
-	changes := GapChanges{}
+	changes = GapChanges{}
 	skippable := q.skipped
 	for i, old := range q.Gaps {
 		wasSkippable := q.skipped+i < c.skippable
@@ -158,6 +167,7 @@ func (c *Cursor) shrinkGaps(q Query, found Found) GapChanges {
 		for _, g := range pieces {
 			emptyAfterProof := g.proof != 0 && g.Last <= readUpTo
 			if emptyAfterProof && g.proof < snap.Xmin {
+				dropped = append(dropped, g)
 				continue
 			}
 			// Running lists no id from Xmax on. If the proof is not below Xmax, as
@@ -177,7 +187,7 @@ func (c *Cursor) shrinkGaps(q Query, found Found) GapChanges {
 		}
 	}
 	c.gaps, c.skippable = slices.Replace(c.gaps, q.skipped, q.skipped+len(q.Gaps), kept...), skippable
-	return changes
+	return changes, dropped
 }
 
 // without splits g around those of the ascending positions that lie in it, and

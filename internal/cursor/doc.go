@@ -42,5 +42,5 @@
 //  5. Once the events have been dealt with, store the [Progress].
 //
 // After any error, start again with [New] from what is stored. [ErrReset] is
-// the exception: it says that what is stored is wrong. relay/reader.go is such a loop.
+// the exception: it says that what is stored is wrong. Package follow has such a loop.
 package cursor

@@ -26,7 +26,11 @@ func CleanEvery(r outboxstore.Retention) time.Duration {
 func CleanUp(ctx context.Context, store *outboxstore.Store, lease *outboxstore.Lease, r outboxstore.Retention) error {
 	c := cleanup{store, lease, r}
 	if r.Keep > 0 {
-		if err := c.deleteExpired(ctx); err != nil {
+		remove := c.deleteExpired
+		if r.WithoutRelay {
+			remove = c.deleteAged
+		}
+		if err := remove(ctx); err != nil {
 			return err
 		}
 	}
@@ -56,6 +60,20 @@ func (c cleanup) deleteExpired(ctx context.Context) error {
 		if err != nil || removed < int64(c.retention.Batch.Events)-1 {
 			return err
 		}
+	}
+}
+
+// deleteAged walks the log itself from its old end.
+func (c cleanup) deleteAged(ctx context.Context) error {
+	for after := int64(0); ; {
+		upTo, err := c.store.AgedUpTo(ctx, c.retention, after)
+		if err != nil || upTo == 0 {
+			return err
+		}
+		if err := c.deleteEvents(ctx, after, upTo); err != nil {
+			return err
+		}
+		after = upTo
 	}
 }
 

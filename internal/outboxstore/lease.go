@@ -17,7 +17,7 @@ var ErrLeaseLost = errors.New("another relay has taken the lease, or the databas
 
 // Lease is one term of one relay. Only Checkpoint and Read change it.
 type Lease struct {
-	store    *Store
+	logReader
 	holder   string
 	duration time.Duration
 	server   string // Server.Started of the server that granted it
@@ -25,8 +25,6 @@ type Lease struct {
 	Term int64
 	// Revision counts the checkpoints. It and mark are as last stored.
 	Revision, mark int64
-	// sawLarge is when Read, to which it belongs, last met a large event.
-	sawLarge time.Time
 }
 
 // inTerm is a CTE that has a row while the term $2 of the holder $1 lasts.
@@ -93,7 +91,7 @@ const loadGapsSQL = `
 // it reports the state of the database, to be compared with the last one seen.
 func (s *Store) Acquire(ctx context.Context, holder string, duration time.Duration, last Sighting) (Acquired, error) {
 	a := Acquired{Now: Sighting{Server: last.Server}}
-	l := &Lease{store: s, holder: holder, duration: duration}
+	l := &Lease{logReader: logReader{store: s, statements: s.reading}, holder: holder, duration: duration}
 	var markID string
 	var gaps []cursor.Gap
 	var g cursor.Gap
@@ -104,7 +102,7 @@ func (s *Store) Acquire(ctx context.Context, holder string, duration time.Durati
 		session.ScanEach(b.Queue(s.schema.SQL(loadGapsSQL), holder), []any{&g.First, &g.Last}, func() { gaps = append(gaps, g) })
 	})
 	if err == nil && l.Term != 0 {
-		l.server = a.Now.Server.Started
+		l.server, l.who = a.Now.Server.Started, [2]any{holder, l.Term}
 		a.Lease, a.Cursor = l, cursor.New(l.mark, markID, gaps)
 	}
 	return a, err
@@ -148,14 +146,7 @@ var checkpointSQL = `
 // Checkpoint stores the cursor's progress since the last checkpoint, and renews
 // the lease. newest is the latest enqueue time among the events that were read.
 func (l *Lease) Checkpoint(ctx context.Context, p cursor.Progress, newest time.Time) error {
-	closed, firsts, lasts := []int64{}, []int64{}, []int64{}
-	for first, last := range p.Gaps {
-		if last == 0 {
-			closed = append(closed, first)
-		} else {
-			firsts, lasts = append(firsts, first), append(lasts, last)
-		}
-	}
+	closed, firsts, lasts := p.Gaps.Columns()
 	// One row of outbox_published dates all events up to the new mark. Only an
 	// event below the old mark, which filled a gap, needs a row of its own.
 	published := []int64{}

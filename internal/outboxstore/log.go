@@ -2,11 +2,13 @@ package outboxstore
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/internal/cursor"
+	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -29,19 +31,43 @@ func (s *Store) TakeTransactionID(ctx context.Context) (xid uint64, err error) {
 // With a LIMIT or an array as a parameter, PostgreSQL would plan each run anew, to the same result.
 const keepPlansSQL = `SET LOCAL plan_cache_mode = force_generic_plan`
 
-var readHeadSQL = `
+// headSQL selects what a read learns besides its events. stored yields one row: whether
+// the follower that $1 and $2 name is in its term, and its stored revision and mark.
+func headSQL(stored string) string {
+	return `
 	SELECT pg_snapshot_xmin(s)::text::bigint, pg_snapshot_xmax(s)::text::bigint,
-		ARRAY(SELECT pg_snapshot_xip(s)::text::bigint), c.holder = $1 AND c.term = $2, c.revision, c.mark,
-		(` + lastPositionSQL + `), ` + idAt("$3::bigint") + `
-	FROM pg_current_snapshot() AS s, {schema}.outbox_cursor AS c`
+		ARRAY(SELECT pg_snapshot_xip(s)::text::bigint), c.*, (` + lastPositionSQL + `), ` + idAt("$3::bigint") + `
+	FROM pg_current_snapshot() AS s, (` + stored + `) AS c`
+}
+
+var readHeadSQL = headSQL(`SELECT holder = $1 AND term = $2, revision, mark FROM {schema}.outbox_cursor`)
+
+// readStatements are those of one kind of follower, ready to run.
+type readStatements struct{ head, gaps, tail, smallTail string }
+
+// newReadStatements reads the events from the table or subquery rows.
+func newReadStatements(name schema.Name, head, rows string) *readStatements {
+	from := func(statement string) string { return name.SQL(strings.ReplaceAll(statement, "{rows}", rows)) }
+	return &readStatements{name.SQL(head), from(readGapsSQL), from(readTailSQL), from(readSmallTailSQL)}
+}
+
+// logReader reads the log for one term of a relay or of a consumer.
+type logReader struct {
+	store      *Store
+	statements *readStatements
+	// who is the first two arguments of the statement head.
+	who [2]any
+	// sawLarge is when Read last met a large event.
+	sawLarge time.Time
+}
 
 var readGapsSQL = withinBytes(`
 	SELECT o.* FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS g(first, last, n), LATERAL (
-		SELECT * FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last ORDER BY position LIMIT $1::bigint
+		SELECT * FROM {rows} AS o WHERE position BETWEEN g.first AND g.last ORDER BY position LIMIT $1::bigint
 	) AS o ORDER BY g.n, o.position LIMIT $1::bigint`)
 
 var readTailSQL = withinBytes(`
-	SELECT * FROM {schema}.outbox WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`)
+	SELECT * FROM {rows} AS o WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`)
 
 // Summing sizes, as withinBytes does, is a third of PostgreSQL's work for a read.
 // Most outboxes have only small events, of which a whole batch fits anyway. So this
@@ -51,7 +77,7 @@ const (
 	isSmall          = `octet_length(o.payload) + coalesce(pg_column_size(o.headers), 0) <= $2::bigint AND pg_column_compression(o.headers) IS NULL`
 	readSmallTailSQL = `
 	SELECT ` + wire.Attributes + `, CASE WHEN ` + isSmall + ` THEN o.headers::text END, CASE WHEN ` + isSmall + ` THEN o.payload END
-	FROM {schema}.outbox AS o WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`
+	FROM {rows} AS o WHERE position > $3::bigint ORDER BY position LIMIT $1::bigint`
 )
 
 // expectLargeFor is how long reads use readTailSQL after the last large event.
@@ -65,7 +91,7 @@ func withinBytes(rows string) string {
 		) AS o WHERE bytes_before < $2::bigint ORDER BY o.position`
 }
 
-// LogPage is what [Lease.Read] learns besides the events.
+// LogPage is what a read learns besides the events.
 type LogPage struct {
 	cursor.Head
 	Server Server
@@ -78,7 +104,7 @@ type LogPage struct {
 // Read passes the events that q asks for to each, in position order and all from
 // one snapshot. each must copy what its argument points to. If there is an error,
 // the events must not be used.
-func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func(*wire.Event)) (LogPage, error) {
+func (l *logReader) Read(ctx context.Context, q cursor.Query, limit Limit, each func(*wire.Event)) (LogPage, error) {
 	// One variable, since each would be allocated by itself.
 	var r struct {
 		LogPage
@@ -104,23 +130,22 @@ func (l *Lease) Read(ctx context.Context, q cursor.Query, limit Limit, each func
 		}
 		return nil
 	}
-	s := l.store
 	var err error
-	r.Server, err = s.readPrimary(ctx, func(b *pgx.Batch) {
+	r.Server, err = l.store.readPrimary(ctx, func(b *pgx.Batch) {
 		b.Queue(keepPlansSQL)
-		session.Scan(b.Queue(s.readHead, l.holder, l.Term, q.Mark),
+		session.Scan(b.Queue(l.statements.head, l.who[0], l.who[1], q.Mark),
 			&r.Snapshot.Xmin, &r.Snapshot.Xmax, &r.Snapshot.Running, &r.inTerm, &r.Revision, &r.StoredMark, &r.LastPosition, &r.IDAtMark)
 		if len(q.Gaps) > 0 {
 			firsts, lasts := make([]int64, len(q.Gaps)), make([]int64, len(q.Gaps))
 			for i, g := range q.Gaps {
 				firsts[i], lasts[i] = g.First, g.Last
 			}
-			b.Queue(s.readGaps, limit.Events, limit.Bytes, firsts, lasts).Query(collect)
+			b.Queue(l.statements.gaps, limit.Events, limit.Bytes, firsts, lasts).Query(collect)
 		}
 		if q.Tail && time.Since(l.sawLarge) < expectLargeFor {
-			b.Queue(s.readTail, limit.Events, limit.Bytes, q.Mark).Query(collect)
+			b.Queue(l.statements.tail, limit.Events, limit.Bytes, q.Mark).Query(collect)
 		} else if q.Tail {
-			b.Queue(s.readSmallTail, limit.Events, smallBytes, q.Mark).Query(collect)
+			b.Queue(l.statements.smallTail, limit.Events, smallBytes, q.Mark).Query(collect)
 		}
 	})
 	if err == nil && !r.inTerm {

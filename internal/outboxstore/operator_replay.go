@@ -136,12 +136,9 @@ func (w Window) Originals(ctx context.Context, topics []string) ([]Published, er
 	return operatordb.Collect(ctx, w.db, opOriginalsSQL+` ORDER BY position`, w.args, (*Published).fields)
 }
 
-// Retention spares the rows that are aside or were published late, so they say nothing of how far it has got.
 const opOldestSQL = `
 	SELECT position, created_at FROM (SELECT * FROM {schema}.outbox AS o WHERE ` + wire.NotBlank + ` ORDER BY position LIMIT 10000) AS o
-	WHERE NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0)
-		AND NOT EXISTS (SELECT FROM {schema}.outbox_published AS p WHERE p.late AND p.position = o.position OFFSET 0)
-	ORDER BY position LIMIT 1`
+	WHERE ` + notSpared + ` ORDER BY position LIMIT 1`
 
 // FirstKept returns the position and the time of the first row that retention has still
 // to reach. The position is 1 if it has removed nothing, and 0 if that is not known.

@@ -18,13 +18,21 @@ type Retention struct {
 	Archive bool
 	// Discards, if positive, is how long the record of a discard stays.
 	Discards time.Duration
+	// WithoutRelay says that only readers follow the outbox. Keep then counts from enqueuing.
+	WithoutRelay bool
 	// Batch bounds one transaction.
 	Batch Limit
 }
 
+// readByAll is the position up to which every reader has finished, and NULL if there is none.
+const readByAll = `(SELECT min(position) FROM {schema}.outbox_reader)`
+
+// atAMark is true where the relay or a reader goes on from the position.
+const atAMark = `position = ANY (ARRAY(SELECT mark FROM {schema}.outbox_cursor UNION ALL SELECT unnest(ARRAY[r.position, r.mark]) FROM {schema}.outbox_reader AS r))`
+
 // The result stays below the lowest gap, where an event may yet commit.
 const expiredUpToSQL = `
-	SELECT least(coalesce(max(position), 0),
+	SELECT least(coalesce(max(position), 0), ` + readByAll + `,
 		(SELECT mark FROM {schema}.outbox_cursor), (SELECT min(first) - 1 FROM {schema}.outbox_gap))
 	FROM (SELECT * FROM {schema}.outbox_published WHERE NOT late ORDER BY late, position LIMIT $2::bigint) AS oldest
 	WHERE published_at < now() - make_interval(secs => $1)`
@@ -38,14 +46,32 @@ func (s *Store) ExpiredUpTo(ctx context.Context, r Retention) (position int64, e
 	return position, err
 }
 
-// The mark's row is replaced by a blank one, which keeps only its position and
-// ID: relays of the first release stop without it. Deleting and inserting
+// Without a relay there are no checkpoints, and an event's age counts from its enqueuing.
+const agedUpToSQL = `
+	WITH page AS MATERIALIZED (
+		SELECT position, created_at FROM {schema}.outbox WHERE position > $3::bigint AND position <= ` + readByAll + ` ORDER BY position LIMIT $2::bigint
+	)
+	SELECT coalesce(max(position), 0) FROM page
+	WHERE (position >= (SELECT min(position) FROM page WHERE created_at >= now() - make_interval(secs => $1))) IS NOT TRUE`
+
+// AgedUpTo is ExpiredUpTo for an outbox that only readers follow. It looks at a batch
+// of the events above after, and returns 0 if the first of them is to stay.
+func (s *Store) AgedUpTo(ctx context.Context, r Retention, after int64) (position int64, err error) {
+	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
+		session.Scan(b.Queue(s.schema.SQL(agedUpToSQL), r.Keep.Seconds(), r.Batch.Events, after), &position)
+	})
+	return position, err
+}
+
+// A mark's row is replaced by a blank one, which keeps only its position and ID.
+// Relays of the first release stop without it, and a reader would think that
+// retention had overtaken it. Deleting and inserting
 // needs no privilege to update the outbox, which a relay's role lacks.
 const deleteExpiredSQL = `
 	WITH ` + inTerm + `, page AS MATERIALIZED (
 		SELECT position, ` + eventSize + ` AS size FROM {schema}.outbox AS o
-		WHERE EXISTS (SELECT FROM in_term) AND position > $3 AND position <= $4
-			AND (` + wire.NotBlank + ` OR position <> (SELECT mark FROM {schema}.outbox_cursor))
+		WHERE EXISTS (SELECT FROM in_term) AND position > $3 AND position <= least($4, ` + readByAll + `)
+			AND (` + wire.NotBlank + ` OR NOT ` + atAMark + `)
 		ORDER BY position LIMIT $5::bigint
 	), short AS MATERIALIZED (
 		SELECT position FROM (SELECT position, sum(size) OVER (ORDER BY position) - size AS bytes_before FROM page) AS p
@@ -59,7 +85,7 @@ const deleteExpiredSQL = `
 		RETURNING *
 	), blanked AS (
 		INSERT INTO {schema}.outbox (position, id, created_at, source, topic, type, key, biz_id, payload)
-		SELECT position, id, 'epoch', '', '', '', '', '', '' FROM deleted WHERE position = (SELECT mark FROM {schema}.outbox_cursor)
+		SELECT position, id, 'epoch', '', '', '', '', '', '' FROM deleted WHERE ` + atAMark + `
 	), history AS (
 		DELETE FROM {schema}.outbox_published WHERE late AND position = ANY (ARRAY(SELECT position FROM deleted))
 	), archived AS (

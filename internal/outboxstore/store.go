@@ -24,15 +24,17 @@ type Store struct {
 	pool   *pgxpool.Pool
 	schema schema.Name
 	// These statements run for each poll, so they are put together only once.
-	awaitPosition, readHead, readGaps, readTail, readSmallTail, awaitStandby, checkpoint string
+	awaitPosition, awaitStandby, checkpoint string
+	reading                                 *readStatements
+	// takesTurns is set in the store of a stand-in: see [Store.StandIn].
+	takesTurns bool
 }
 
 // New does not connect.
 func New(pool *pgxpool.Pool, name schema.Name) *Store {
 	return &Store{
 		pool: pool, schema: name,
-		awaitPosition: name.SQL(awaitPositionSQL), readHead: name.SQL(readHeadSQL), readGaps: name.SQL(readGapsSQL),
-		readTail: name.SQL(readTailSQL), readSmallTail: name.SQL(readSmallTailSQL),
+		awaitPosition: name.SQL(awaitPositionSQL), reading: newReadStatements(name, readHeadSQL, `{schema}.outbox`),
 		awaitStandby: name.SQL(awaitStandbySQL), checkpoint: name.SQL(checkpointSQL),
 	}
 }
@@ -62,7 +64,12 @@ func (s *Store) read(ctx context.Context, timeout time.Duration, queue func(*pgx
 
 // write runs the queued statements in one transaction.
 func (s *Store) write(ctx context.Context, timeout time.Duration, queue func(*pgx.Batch)) error {
-	return s.transact(ctx, timeout, `BEGIN ISOLATION LEVEL READ COMMITTED`, queue)
+	return s.transact(ctx, timeout, `BEGIN ISOLATION LEVEL READ COMMITTED`, func(b *pgx.Batch) {
+		if s.takesTurns {
+			b.Queue(s.schema.SQL(takeTurnSQL))
+		}
+		queue(b)
+	})
 }
 
 // transact sends a whole transaction in one round trip, so a client that freezes holds no lock.

@@ -56,6 +56,8 @@ const (
 	Retention Cause = "retention"
 	Truncated Cause = "truncated"
 	Recreated Cause = "recreated"
+	// Overtaken is for an outbox that the consumer reads itself.
+	Overtaken Cause = "overtaken"
 )
 
 // Loss describes records that left the broker before the consumer had applied them.

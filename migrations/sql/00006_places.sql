@@ -30,7 +30,7 @@ CREATE TABLE {schema}.inbox_skipped (
     consumer     text COLLATE "C" NOT NULL,
     topic        text COLLATE "C" NOT NULL,
     topic_id     text COLLATE "C" NOT NULL DEFAULT '', -- a topic that is made again uses its offsets again
-    cause        text NOT NULL, -- 'retention', 'truncated' or 'recreated'
+    cause        text NOT NULL, -- 'retention', 'truncated' or 'recreated'; 'overtaken' where first_offset is a position of the outbox topic_id
     CONSTRAINT inbox_skipped_pkey PRIMARY KEY (consumer, topic, partition, topic_id, first_offset, cause)
 );
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_consumer', 'SELECT, INSERT, UPDATE ON {schema}.inbox_skipped');
