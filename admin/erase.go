@@ -22,7 +22,7 @@ type EraseOptions struct {
 	// By and Reason are required, and kept for good in each database's table erasure.
 	By, Reason string
 	// Discard also takes what is not yet delivered: events that are scheduled or
-	// unpublished, and messages that are aside in an inbox. That sets aside the
+	// unpublished, messages that are aside in an inbox, and sagas that have not ended. That sets aside the
 	// promise that every committed event is delivered.
 	Discard bool
 	// DryRun only counts, and refuses nothing.
@@ -41,6 +41,10 @@ type EraseReport struct {
 	Archived  int64 `json:"archived"`
 	// Aside counts the inboxes' parked, retrying and held messages.
 	Aside int64 `json:"aside"`
+	// Sagas counts those that have lost their state and history. OpenSagas is how
+	// many of them had not ended: they take no more steps, and compensate nothing.
+	Sagas     int64 `json:"sagas"`
+	OpenSagas int64 `json:"open_sagas"`
 	// Texts counts the records of failures, discards and mismatches whose text was blanked.
 	Texts int64 `json:"texts"`
 	// OutOfReach lists where the data may still be.
@@ -48,10 +52,14 @@ type EraseReport struct {
 }
 
 // Undelivered counts what can be erased only by discarding it.
-func (r EraseReport) Undelivered() int64 { return r.Unpublished + r.Scheduled + r.Aside }
+func (r EraseReport) Undelivered() int64 { return r.Unpublished + r.Scheduled + r.Aside + r.OpenSagas }
 
 func (r *EraseReport) add(c outboxstore.Erasable) {
 	r.Events, r.Unpublished, r.Scheduled, r.Archived = r.Events+c.Log, r.Unpublished+c.Undelivered, r.Scheduled+c.Scheduled, r.Archived+c.Archived
+}
+
+func (r *EraseReport) addSagas(open, ended int64) {
+	r.Sagas, r.OpenSagas = r.Sagas+open+ended, r.OpenSagas+open
 }
 
 func outOfReach() []string {
@@ -92,8 +100,8 @@ func (a *Admin) Erase(ctx context.Context, o EraseOptions) (EraseReport, error) 
 			return found, err
 		}
 		if found.Undelivered() > 0 {
-			return found, invalid("nothing is erased, because not all is delivered yet (%d unpublished, %d scheduled, %d aside in an inbox): "+
-				"let that go out first, or ask to discard it", found.Unpublished, found.Scheduled, found.Aside)
+			return found, invalid("nothing is erased, because not all is delivered yet (%d unpublished, %d scheduled, %d aside in an inbox, %d sagas not ended): "+
+				"let that go out first, or ask to discard it", found.Unpublished, found.Scheduled, found.Aside, found.OpenSagas)
 		}
 	}
 	report := EraseReport{OutOfReach: outOfReach()}
@@ -135,6 +143,11 @@ func (a *Admin) countErasable(ctx context.Context, e operatordb.Erasure) (EraseR
 		for _, k := range keys {
 			report.Aside += k.Messages
 		}
+		open, ended, err := s.sagas().CountErasable(ctx, e)
+		if err != nil {
+			return report, err
+		}
+		report.addSagas(open, ended)
 	}
 	return report, nil
 }
@@ -157,14 +170,15 @@ func (a *Admin) erase(ctx context.Context, e operatordb.Erasure, report *EraseRe
 		}
 	}
 	for _, s := range a.stores {
-		if err := s.eraseFromInboxes(ctx, stored, report); err != nil {
+		if err := s.eraseFromInboxes(ctx, e, report); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s store) eraseFromInboxes(ctx context.Context, e operatordb.Erasure, report *EraseReport) error {
+func (s store) eraseFromInboxes(ctx context.Context, given operatordb.Erasure, report *EraseReport) error {
+	e := inInboxes(given)
 	// A reprocess may have read the events before they were erased. The record's new
 	// time stops it from storing them, and what it has stored already is found next.
 	if err := s.RecordErasure(ctx, e, false); err != nil {
@@ -188,6 +202,10 @@ func (s store) eraseFromInboxes(ctx context.Context, e operatordb.Erasure, repor
 				return err
 			}
 		}
+	}
+	open, ended, err := s.sagas().Erase(ctx, given)
+	if report.addSagas(open, ended); err != nil {
+		return err
 	}
 	// The discards have just copied their error texts, so these come after them.
 	for _, blank := range []func(context.Context, operatordb.Erasure) (int64, error){s.inboxes().BlankTexts, s.BlankHistory} {

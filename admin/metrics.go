@@ -57,6 +57,8 @@ func observe(provider metric.MeterProvider, withBroker bool, read func(context.C
 		lag         = gauge("inbox.lag", "{message}", "Messages at the broker that are not yet acknowledged.")
 		lagAge      = gauge("inbox.lag_age", "s", "The age of the oldest message that is not yet acknowledged.")
 		lagUp       = gauge("inbox.lag_up", "", "1 if the broker told the lag, and 0 if it was asked in vain.")
+		sagasOpen   = gauge("saga.open", "{saga}", "Sagas that have not ended.")
+		sagasStuck  = gauge("saga.stuck", "{saga}", "Sagas that have taken no step for longer than their StuckAfter.")
 		anomalies   = map[string]metric.Float64Observable{
 			kindSkipped:  gauge("inbox.skipped", "{message}", "Records that left the broker unread, until an operator clears them."),
 			kindMismatch: gauge("inbox.mismatches", "{message}", "Messages that reused an identity, until an operator clears them."),
@@ -93,6 +95,11 @@ func observe(provider metric.MeterProvider, withBroker bool, read func(context.C
 			if withBroker && len(c.Topics) > 0 {
 				o.ObserveFloat64(lagUp, oneIf(c.LagUnknown == ""), name)
 			}
+		}
+		for _, c := range sagasByName(s.Sagas) {
+			name := metric.WithAttributes(attribute.String("consumer", c.Consumer), attribute.String("saga", c.Name))
+			o.ObserveFloat64(sagasOpen, float64(c.Count), name)
+			o.ObserveFloat64(sagasStuck, float64(c.Stuck), name)
 		}
 		for series, count := range problemCounts(s) {
 			labels := []attribute.KeyValue{attribute.String("kind", series.kind)}

@@ -63,6 +63,9 @@ type Status struct {
 
 	Consumers []ConsumerStatus `json:"consumers"`
 
+	// Sagas counts those that have not ended.
+	Sagas []SagaCount `json:"sagas"`
+
 	// Anomalies wait for an operator to deal with them and clear them.
 	Anomalies []AnomalyGroup `json:"anomalies"`
 }

@@ -40,7 +40,9 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 	s.OtherBroker = a.other.Name
 	s.Database, s.Schema, s.BrokerError = a.own.Database, string(a.own.Schema), brokerError
 	s.Unreadable, s.Consumers, s.Anomalies = []Unreadable{}, []ConsumerStatus{}, []AnomalyGroup{}
+	s.Sagas = []SagaCount{}
 	for i, d := range answers {
+		s.Sagas = append(s.Sagas, d.value.Sagas...)
 		if db := a.stores[i]; d.err != nil {
 			s.Unreadable = append(s.Unreadable, Unreadable{db.Database, string(db.Schema), i == 0, safe.Text(d.err.Error(), maxErrorBytes)})
 		}
@@ -65,6 +67,9 @@ func (a *Admin) countDatabase(ctx context.Context, db store, consumers []consume
 	}
 	if err == nil {
 		s.Consumers, err = inboxStatuses(ctx, consumers, most)
+	}
+	if err == nil && len(consumers) > 0 {
+		s.Sagas, err = sagaCounts(db.sagas().CountOpen(ctx, most))
 	}
 	if err == nil {
 		s.Anomalies, err = a.anomalyGroups(ctx, db)

@@ -38,6 +38,7 @@ type Problem struct {
 	//   - "retrying": a message has been failing for over five minutes;
 	//   - "reprocess_unfinished": a reprocess has held its keys for over a minute without starting;
 	//   - "paused", "limit": see ConsumerStatus.Pauses and Limits;
+	//   - "saga_stuck": sagas have taken no step for longer than their saga.Options.StuckAfter;
 	//   - "skipped", "mismatch", "rewind": see [Anomaly].
 	Kind string `json:"kind"`
 	// Severity is "critical" where messages are lost or none flow, and else "warning".
@@ -79,6 +80,7 @@ const (
 	kindUnfinished      = "reprocess_unfinished"
 	kindPaused          = "paused"
 	kindLimit           = "limit"
+	kindSagaStuck       = "saga_stuck"
 
 	kindTicksOverdue     = "ticks_overdue"
 	kindRecurringInvalid = "recurring_invalid"
@@ -93,6 +95,7 @@ var severities = map[string]string{
 	kindOutboxStalled: critical, kindConsumerDown: critical, kindConsumerStalled: critical, kindLimit: critical,
 	kindTicksOverdue: critical, kindRecurringInvalid: critical,
 	kindSkipped: critical, kindRewind: critical,
+	kindSagaStuck:  warning,
 	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindMismatch: warning,
 }
 
@@ -113,6 +116,7 @@ func judge(s Status, now time.Time) Verdict {
 			v.Unchecked = []string{"Lag is read only from Kafka, so watch " + s.OtherBroker + "'s queues for a consumer that is behind or down."}
 		}
 	}
+	j.sagas()
 	j.anomalies()
 	slices.SortStableFunc(j.problems, func(a, b Problem) int { return cmp.Compare(a.Severity, b.Severity) }) // "critical" sorts first
 	switch v.Problems = j.problems; len(v.Problems) {

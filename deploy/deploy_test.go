@@ -128,6 +128,9 @@ func TestEveryMetricAndLabelInUseIsServed(t *testing.T) {
 		`SELECT pgonce.enqueue('test', $1, 'order.placed', '{"id":"1","sku":"A","quantity":1}')`, orders)
 	require.NoError(t, err)
 
+	_, err = testenv.Connect(t, database).Exec(t.Context(), `INSERT INTO pgonce.saga (id, name, tenant, consumer) VALUES ('1', 'checkout', '', 'shop')`)
+	require.NoError(t, err)
+
 	testenv.Eventually(t, "every metric to be served", func() bool {
 		served := get(t, service, "/metrics") + get(t, relay, "/metrics")
 		wanted = slices.DeleteFunc(wanted, func(pattern string) bool { return regexp.MustCompile("(?m)" + pattern).MatchString(served) })

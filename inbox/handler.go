@@ -30,7 +30,12 @@ const AnyType = "*"
 // is parked at once, unless the error is a [RetryAfter], which suits a schema
 // registry that is down. If T is a pointer, a [Tombstone] is nil.
 func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
-	in.register(typ, decode != nil && fn != nil, &route{
+	in.register(typ, decode != nil && fn != nil, pgxRoute(decode, fn))
+}
+
+func pgxRoute[T any](decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) *route {
+	return &route{
+		joinable: true,
 		takesNil: payload.IsPointer[T](),
 		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			value, err := decodeMessage(decode, m)
@@ -39,7 +44,7 @@ func Handle[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn fun
 			}
 			return fn(ctx, l.Tx, *m, value)
 		},
-	})
+	}
 }
 
 // HandleSQL is Handle for code written against database/sql. The transaction
@@ -97,6 +102,8 @@ type route struct {
 	viaSQL bool
 	// takesNil says that the handler is for a pointer, and so gets its type's tombstones.
 	takesNil bool
+	// joinable says that the route is from Handle or Listen, and listens that it is from Listen alone.
+	joinable, listens bool
 }
 
 func (r *route) loanKind() lent.Kind {
@@ -184,6 +191,8 @@ func (in *Inbox) register(typ string, complete bool, r *route) {
 		mistake = errors.New("a type is empty: name it, or use AnyType")
 	case !complete:
 		mistake = fmt.Errorf("the decoder or handler of type %q is nil: pass both, with Raw for bytes", typ)
+	case previous != nil && canJoin(previous, r):
+		in.routes[typ] = join(previous, r)
 	case previous != nil && (previous != ignored || r != ignored):
 		mistake = fmt.Errorf("type %q is registered twice: give it one handler, or use a second consumer", typ)
 	default:

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"sync"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/internal/handling"
@@ -27,6 +28,8 @@ type Inbox struct {
 	middleware []Middleware
 	mistakes   error // in registration
 	running    *run
+	required   []requiredTopic
+	cleanups   []func(context.Context, pgx.Tx) (int64, error)
 }
 
 // New checks cfg and returns an inbox on pool. It does not connect.
@@ -84,6 +87,9 @@ func (in *Inbox) start(ctx context.Context, source Source, stop func()) (*run, e
 		return nil, errors.New("no handler is registered: call Handle before Run")
 	case in.running != nil:
 		return nil, errors.New("already running: give one source all the topics, or make a second inbox")
+	}
+	if err := in.checkRequiredTopics(source); err != nil {
+		return nil, err
 	}
 	in.running = newRun(ctx, in, maps.Clone(in.routes), source, stop)
 	return in.running, nil

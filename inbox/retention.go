@@ -80,7 +80,7 @@ func (in *Inbox) keepClean(ctx context.Context) {
 	for more := true; more; more = pace.Sleep(ctx, cleanEvery) {
 		removed, err := in.CleanUp(ctx)
 		if err == nil {
-			err = in.cleanUpRecords(ctx)
+			err = errors.Join(in.cleanUpRecords(ctx), in.runAddedCleanups(ctx))
 		}
 		if removed > 0 {
 			in.report.log.DebugContext(ctx, "expired claims removed", "claims", removed)

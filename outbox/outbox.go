@@ -150,6 +150,15 @@ func (o *Outbox) EnqueueInBatch(ctx context.Context, batch *pgx.Batch, event Eve
 	}, event))
 }
 
+// Check returns the error that Enqueue would give an invalid event, for one that is
+// to be enqueued later. It does not call Config.OnEnqueue.
+func (o *Outbox) Check(event Event) error {
+	if err := cmp.Or(event.check(o.maxBytes), event.checkTenant(o.source)); err != nil {
+		return fmt.Errorf("outbox: %w", err)
+	}
+	return nil
+}
+
 func only(ids []string, err error) (string, error) {
 	if err != nil {
 		return "", err

@@ -72,6 +72,9 @@ func (c *consumer) Topics() []string                        { return c.topics }
 func (c *consumer) Lockstep() bool                          { return c.lockstep }
 func (c *consumer) TakeControls(controls lockstep.Controls) { c.controls = controls }
 
+// Handpicked excuses Deliver and Pump from the topics that an inbox requires. Start must name them, as production does.
+func (c *consumer) Handpicked() bool { return !c.lockstep }
+
 func (c *consumer) Consume(ctx context.Context, name string, deliver func(context.Context, []inbox.Record)) error {
 	c.name, c.deliver = name, deliver
 	close(c.started)

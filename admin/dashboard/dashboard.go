@@ -92,6 +92,8 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 	d.page("scheduled", d.scheduled)
 	d.page("consumer", d.consumer)
 	d.page("reprocess", d.reprocessDryRun)
+	d.page("sagas", d.sagas)
+	d.page("saga", d.saga)
 	d.page("erase", d.eraseDryRun)
 	d.action("retry", d.retry, d.message)
 	d.action("discard", d.discard, d.message)

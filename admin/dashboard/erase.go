@@ -39,6 +39,6 @@ func (d *dashboard) erase(ctx context.Context, r *http.Request) (answer, error) 
 	if err != nil {
 		return answer{}, err
 	}
-	d.record(r, "events erased", report.Events+report.Scheduled+report.Archived+report.Aside)
+	d.record(r, "events erased", report.Events+report.Scheduled+report.Archived+report.Aside+report.Sagas)
 	return answer{page: "erase", data: erasure{report, true}}, nil
 }

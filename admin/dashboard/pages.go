@@ -19,6 +19,7 @@ func parsePages() (pages, error) {
 	all := pages{}
 	for _, name := range []string{
 		"overview", "counts", "failures", "parked", "confirm", "message", "search", "scheduled", "consumer", "reprocess", "erase", "problem",
+		"sagas", "saga",
 	} {
 		page, err := template.New("layout.html").Funcs(functions()).ParseFS(files, "pages/layout.html", "pages/parts.html", "pages/"+name+".html")
 		if err != nil {

@@ -95,6 +95,8 @@ func (s survey) verdict() verdict {
 			switch p.Kind {
 			case "parked", "retrying", "limit":
 				shown.Link, shown.LinkText = href("failures", "consumer", p.Consumer), "See the causes"
+			case "saga_stuck":
+				shown.Link, shown.LinkText = href("sagas"), "See the sagas"
 			case "paused":
 				shown.Link, shown.LinkText = href("consumer", "consumer", p.Consumer), "Resume…"
 			}

@@ -67,6 +67,14 @@ groups:
           summary: An unfinished reprocess holds keys of {{ $labels.consumer }}.
           command: relay status
 
+      - alert: PgonceSagaStuck
+        expr: max by (job, consumer, saga) (pgonce_saga_stuck) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value }} sagas of {{ $labels.saga }} are stuck.'
+          command: relay sagas list --stuck
+
       - alert: PgonceConsumerPaused
         expr: max by (job, consumer) (pgonce_status_problems{kind="paused"}) > 0
         for: 15m

@@ -188,6 +188,20 @@ tests:
               command: relay parked groups --consumer stock\;\ \$x
       - {alertname: PgonceRetryingTooLong, eval_time: 9m}
 
+  - name: stuck sagas fire once they last, and count once however many relays see them
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_saga_stuck{job="orders",consumer="shop",saga="checkout",instance="a"}', values: 0 4x10}
+      - {series: 'pgonce_saga_stuck{job="orders",consumer="shop",saga="checkout",instance="b"}', values: 0 4x10}
+      - {series: 'pgonce_saga_stuck{job="orders",consumer="shop",saga="returns",instance="a"}', values: 0 1 1 0x8}
+    alert_rule_test:
+      - {alertname: PgonceSagaStuck, eval_time: 5m}
+      - alertname: PgonceSagaStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: shop, saga: checkout, severity: warning}
+            exp_annotations: {summary: 4 sagas of checkout are stuck., command: relay sagas list --stuck}
+
   - name: the verdict's problems fire once they last, and a broker only if no relay reaches it
     interval: 1m
     input_series:

@@ -78,6 +78,7 @@ func (a *app) erase(ctx context.Context, request admin.EraseOptions, connections
 		}
 		p.linef("  events in the outbox\t%d\n  of those, unpublished\t%d\n  scheduled events\t%d", r.Events, r.Unpublished, r.Scheduled)
 		p.linef("  archived events\t%d\n  messages aside in inboxes\t%d", r.Archived, r.Aside)
+		p.linef("  sagas\t%d\n  of those, not ended\t%d", r.Sagas, r.OpenSagas)
 		if !request.DryRun {
 			p.linef("  error texts\t%d", r.Texts)
 		} else if r.Undelivered() > 0 && !request.Discard {
@@ -88,7 +89,7 @@ func (a *app) erase(ctx context.Context, request admin.EraseOptions, connections
 			p.linef("  - %s", place)
 		}
 	})
-	if err == nil && r.Events+r.Scheduled+r.Archived+r.Aside+r.Texts == 0 {
+	if err == nil && r.Events+r.Scheduled+r.Archived+r.Aside+r.Sagas+r.Texts == 0 {
 		return answerIsNo("nothing matches: it is erased already, is past retention, is a tenant's (add --tenant), or is in another database")
 	}
 	return err

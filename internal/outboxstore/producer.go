@@ -32,8 +32,7 @@ func NewProducer(name schema.Name) *Producer {
 	}
 }
 
-// asText reads the parameter $n, which is bytes, as text.
-func asText(n int) string { return fmt.Sprintf(`convert_from($%d::bytea, %s)`, n, session.Encoding) }
+var asText = session.AsText
 
 // NewEvent is an event to be stored. The tags match insertManySQL. DeliverAt and
 // Delay are SQL literals.

@@ -1,5 +1,7 @@
 package session
 
+import "fmt"
+
 // Encoding is a SQL expression for the encoding in which our text travels.
 // Where a statement runs in a caller's transaction, pass its text as bytes and
 // read it with convert_from($1::bytea, Encoding).
@@ -8,6 +10,9 @@ package session
 // database in another encoding cannot hold all text. There the session's own
 // setting stays in force, because the rows that are stored were written under it.
 const Encoding = `CASE getdatabaseencoding() WHEN 'UTF8' THEN 'UTF8' ELSE pg_client_encoding() END`
+
+// AsText is a SQL expression that reads the parameter $n, which is bytes, as text.
+func AsText(n int) string { return fmt.Sprintf(`convert_from($%d::bytea, %s)`, n, Encoding) }
 
 // Durable is a SQL expression that makes the transaction's commit wait for the
 // disk and the synchronous standby, if synchronous_commit would not.

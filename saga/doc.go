@@ -1,0 +1,44 @@
+// Package saga runs business processes that span services, with deadlines and
+// compensation. A saga is a row of typed state. Its steps are an inbox's handlers,
+// and its deadlines are scheduled events, so nothing more has to run.
+//
+// # A saga's life
+//
+//	an early event         the start            Finish or Fail
+//	--------------> unstarted -------> running ----------------> completed, failed
+//	                                    ^   |                       | Options.Retention
+//	            an event, a deadline    +---+                       v
+//	                                                             expired
+//
+// What a message means for a saga depends on its status alone. One function,
+// decide, has that table.
+//
+// # One step at a time
+//
+// A step locks its saga's row, and holds it until the message's claim commits.
+// Where there is no row yet, it inserts one, and a second step waits on that insert.
+// So steps never overlap, whichever topics and instances bring their events.
+//
+// # An event before the start
+//
+// Topics have no order among them, so a reply can overtake the start. To fail it
+// and retry would hold its key, and the start may be behind it on that very key.
+// So the event is stored in the saga's row and acknowledged. Its step runs right
+// after the start's, in the same transaction. If no start comes, the saga shows as stuck.
+//
+// # A deadline that races the reply
+//
+// Clearing a deadline cancels its scheduled event, but that may have been sent
+// already. So the row has the occurrence of each deadline that is set, and an event
+// with any other does nothing. Whichever of the two locks the row first has won.
+//
+// The occurrence is random. Were it derived from the step's message, then after a
+// failover that loses the step, the old event could arrive before the step has run
+// again. It would do nothing, and the new event would then be its duplicate.
+//
+// # After retention
+//
+// An expired saga loses its data, but keeps its row for as long as the inbox keeps
+// claims, and an event that finds such a row is parked. Once the row has gone too, so
+// have the claims of its time, and the inbox parks any event that is as old.
+package saga
