@@ -33,6 +33,7 @@ func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
 				require.False(t, taken[key], "a key is with two workers")
 				require.Equal(t, finished[key]+next[key], j.Item, "out of order")
 				require.Same(t, b.Jobs[0].Class, j.Class)
+				require.Equal(t, b.Jobs[0].Tenant, j.Tenant)
 				require.LessOrEqual(t, len(b.Jobs), j.Class.most)
 				require.True(t, j.ShareLimit == 0 || len(b.Jobs) <= j.ShareLimit)
 				next[key]++
@@ -62,7 +63,7 @@ func TestOrderedByTheSchedulerWhateverFails(t *testing.T) {
 			case step == 0:
 				for range 1 + random.IntN(12) {
 					key := strconv.Itoa(random.IntN(5))
-					s.Add("", key, &Job[int]{Item: sent[key], Class: classes[random.IntN(3)]})
+					s.Add("", key, &Job[int]{Item: sent[key], Class: classes[random.IntN(3)], Tenant: strconv.Itoa(random.IntN(1 + int(seed%3)))})
 					sent[key]++
 				}
 			case step == 1:
