@@ -32,6 +32,6 @@ func TestTwoTenantsInvoicesFromProducerToOperator(t *testing.T) {
 	require.Regexp(t, `enqueued .* receipt \(tenant acme\) .* caused by `+ids[0], trace)
 	require.NotContains(t, trace, "globex")
 
-	require.Contains(t, s.expect(1, "erase", "--biz-id=1001", "--dry-run").stderr, "add --tenant")
+	require.Contains(t, s.expect(3, "erase", "--biz-id=1001", "--dry-run").stderr, "add --tenant")
 	require.EqualValues(t, 1, decoded[admin.EraseReport](s, 0, "erase", "--biz-id=1001", "--tenant=globex", "--dry-run").Aside)
 }
