@@ -208,6 +208,9 @@ func (s *sender) settleAside(ctx context.Context, done []int64, rejected []*even
 // watchOperators tells the senders when an operator has retried or discarded parked events.
 func (t *term) watchOperators(ctx context.Context) error {
 	for wait := operatorPoll; pace.Sleep(ctx, wait); {
+		if t.cues != nil && !receive(ctx, t.cues.unparked) {
+			break
+		}
 		waiting := map[string]*sender{}
 		t.sendersMu.Lock()
 		for topic, s := range t.senders {

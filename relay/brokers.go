@@ -53,7 +53,7 @@ func (t *term) watchBrokers(ctx context.Context) error {
 //
 // Errors are left to Run, which meets the same ones, or to the active relay, which
 // logs that it may not use outbox_report.
-func (r *Relay) watchActiveRelay(ctx context.Context) {
+func (r *Relay) watchActiveRelay(ctx context.Context, cutOffTerm func(context.Context, string) (int64, int, error)) {
 	var betterSince time.Time
 	var betterThan int64 // a term
 	for r.cluster != nil && pace.Sleep(ctx, recheckEvery) {
@@ -61,7 +61,7 @@ func (r *Relay) watchActiveRelay(ctx context.Context) {
 			betterThan = 0
 			continue
 		}
-		term, theirs, err := r.store.CutOffTerm(ctx, r.holder)
+		term, theirs, err := cutOffTerm(ctx, r.holder)
 		if err != nil || term == 0 {
 			betterThan = 0
 			continue

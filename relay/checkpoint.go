@@ -24,17 +24,29 @@ type checkpointer struct {
 func (c *checkpointer) run(ctx context.Context, stop <-chan struct{}) error {
 	renew := time.NewTicker(c.leaseTime / 6)
 	defer renew.Stop()
-	for next := time.Now(); ; next = time.Now().Add(checkpointEvery) {
+	// In a fleet the looks renew the lease. A checkpoint is then needed only where one
+	// shows something else than was stored, to find out whether the term is over.
+	var looked <-chan struct{}
+	if c.cues != nil {
+		renew.Stop()
+		looked = c.cues.checkpoint
+	}
+	for next := time.Now(); ; {
 		select {
 		case <-stop:
 			return nil
 		case <-renew.C:
+		case <-looked:
+			if c.lease.Fits(*c.cues.last.Load()) {
+				continue
+			}
 		case <-c.window.Progressed():
 		}
 		pace.Sleep(ctx, time.Until(next))
 		if err := c.checkpoint(ctx); err != nil {
 			return err
 		}
+		next = time.Now().Add(checkpointEvery)
 	}
 }
 

@@ -88,4 +88,25 @@
 //
 // The active relay also releases scheduled events (scheduled.go) and cleans up
 // the outbox (retention.go).
+//
+// # Many outboxes
+//
+// A [Fleet] has a relay for each outbox that it finds, with the lease and the terms
+// above. What differs is only when they use the database. Each database has two loops
+// for all of its outboxes:
+//
+//   - The watch waits in one statement for the sequences of all idle readers (fleet_watch.go).
+//   - Once a second, a round takes a look at each outbox, 60 to a statement. That renews the
+//     leases, and shows who holds each, whether scheduled events are due, and whether the
+//     outbox is still the one that was read. The looks replace a term's timers (fleet_cues.go).
+//
+// In both statements a schema that is locked, dropped or forbidden fails alone, within
+// milliseconds. An outbox's own statements take turns at the pool's other connections, and
+// keep none while they wait for a lock. The outboxes that are busy divide the limits on
+// batches and windows among them.
+//
+// A fleet takes any lease that is free. If the looks show that another holds at least two
+// more than it does, it asks for some, in their cursor rows. The other ends those terms as
+// at a shutdown, and passes the leases on (fleet_balance.go). A [Relay] holds one lease, so
+// it is never asked.
 package relay

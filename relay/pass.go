@@ -97,13 +97,14 @@ func (s *sender) addPage(ctx context.Context, c *call) error {
 
 	var gone []int64
 	err := s.useDatabase(ctx, func() error {
-		if s.loadedBytes.Load() >= maxLoadedBytes {
+		sharers := s.sharers()
+		if s.loadedBytes.Load() >= maxLoadedBytes/int64(sharers) {
 			for l := range parts {
 				l.pass.due = time.Now().Add(loadPause)
 			}
 			return nil
 		}
-		read, err := s.store.ReadAside(ctx, s.topic, from, limit)
+		read, err := s.store.ReadAside(ctx, s.topic, from, divide(limit, sharers))
 		if err != nil {
 			return err
 		}

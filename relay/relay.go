@@ -94,6 +94,18 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.Schema: %w", err)
 	}
+	newRelay, err := relayMaker(publisher, cfg)
+	if err != nil {
+		return nil, err
+	}
+	r := newRelay()
+	r.store = outboxstore.New(pool, name)
+	return r, nil
+}
+
+// relayMaker checks what of cfg is not about the schema. The relays that its result
+// returns have one name, and no store yet.
+func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) {
 	lease := cmp.Or(cfg.Lease, defaultLease)
 	if lease < minLease || lease > maxLease {
 		return nil, fmt.Errorf("relay: Config.Lease is %s: give %s to %s", lease, minLease, maxLease)
@@ -106,15 +118,16 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 	// The suffix keeps two relays of one name apart.
 	holder := safe.Text(cmp.Or(cfg.Name, host, "relay"), 200) + "/" + rand.Text()[:8]
 	cluster, _ := publisher.(ClusterPublisher)
-	return &Relay{
-		store:     outboxstore.New(pool, name),
-		publish:   publishThrough(publisher),
-		cluster:   cluster,
-		holder:    holder,
-		leaseTime: lease,
-		retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, follow.DefaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: follow.CleanBatch},
-		log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
-		meters:    meters,
+	return func() *Relay {
+		return &Relay{
+			publish:   publishThrough(publisher),
+			cluster:   cluster,
+			holder:    holder,
+			leaseTime: lease,
+			retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, follow.DefaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: follow.CleanBatch},
+			log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
+			meters:    meters,
+		}
 	}, nil
 }
 
@@ -135,7 +148,7 @@ func (r *Relay) Run(ctx context.Context) error {
 	defer r.release(handover)
 	ctx, stop := context.WithCancel(ctx)
 	var watching sync.WaitGroup
-	watching.Go(func() { r.watchActiveRelay(ctx) })
+	watching.Go(func() { r.watchActiveRelay(ctx, r.store.CutOffTerm) })
 	defer watching.Wait()
 	defer stop()
 
@@ -148,7 +161,7 @@ func (r *Relay) Run(ctx context.Context) error {
 			checked = err == nil
 		}
 		if checked {
-			err = r.serveTerm(ctx, handover)
+			err = r.serveTerm(ctx, handover, func(ctx, handover context.Context, t *term) error { return t.run(ctx, handover) })
 		}
 		if ctx.Err() != nil {
 			return nil
@@ -161,15 +174,9 @@ func (r *Relay) Run(ctx context.Context) error {
 			pause.Reset()
 		}
 		wait := standbyPoll
-		if errors.Is(err, outboxstore.ErrLeaseLost) {
-			r.log.Warn("standing down", "reason", err)
-		} else if err != nil {
-			wait = pause.NextBackOff()
-			if r.seen.Server.Synchronous && errors.Is(err, context.DeadlineExceeded) {
-				err = fmt.Errorf("%w; commits wait for a synchronous standby: check that it is connected", err)
-			}
-			if r.dbTrouble.Fail(err) {
-				r.log.Error("not publishing; will keep trying", "error", err)
+		if err != nil {
+			if r.noteFailure(err); !errors.Is(err, outboxstore.ErrLeaseLost) {
+				wait = pause.NextBackOff()
 			}
 		}
 		if !pace.Sleep(ctx, wait) {
@@ -179,7 +186,7 @@ func (r *Relay) Run(ctx context.Context) error {
 }
 
 // serveTerm publishes for one term if the lease is free, and returns nil if it is not.
-func (r *Relay) serveTerm(ctx, handover context.Context) error {
+func (r *Relay) serveTerm(ctx, handover context.Context, run func(ctx, handover context.Context, t *term) error) error {
 	t, err := r.acquire(ctx)
 	if err != nil {
 		return fmt.Errorf("take the lease: %w", err)
@@ -193,7 +200,21 @@ func (r *Relay) serveTerm(ctx, handover context.Context) error {
 	defer r.publishingStall.Clear()
 	defer r.troubles.reset()
 	defer r.setActive(ctx, false)
-	return t.run(ctx, handover)
+	return run(ctx, handover, t)
+}
+
+// noteFailure records and logs why a term has ended, or could not begin.
+func (r *Relay) noteFailure(err error) {
+	if errors.Is(err, outboxstore.ErrLeaseLost) {
+		r.log.Warn("standing down", "reason", err)
+		return
+	}
+	if r.seen.Server.Synchronous && errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("%w; commits wait for a synchronous standby: check that it is connected", err)
+	}
+	if r.dbTrouble.Fail(err) && !isShared(err) {
+		r.log.Error("not publishing; will keep trying", "error", err)
+	}
 }
 
 // databaseWorks records a success, and reports whether it is the first since

@@ -11,6 +11,9 @@ import (
 func (t *term) cleanUp(ctx context.Context) error {
 	var trouble pace.Trouble
 	for pace.Sleep(ctx, follow.CleanEvery(t.retention)) {
+		if t.cues != nil && !t.cues.awaitCleanTurn(ctx) {
+			break
+		}
 		// An event that a reset sequence put below the mark looks published, and
 		// must be found before it is deleted.
 		if err := t.audit(ctx); err != nil {

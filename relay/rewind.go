@@ -19,13 +19,17 @@ import (
 func (r *Relay) noticeRewind(ctx context.Context, a outboxstore.Acquired) error {
 	before, now := r.seen, a.Now
 	lost := before.MarkID != "" && a.IDAtLastMark != before.MarkID
-	if lost && (now.Server.Started != before.Server.Started || now.Revision < before.Revision || now.Xmax < before.Xmax) {
+	if lost && mayBeRewound(before, now) {
 		r.unrecorded = new(before)
 		r.log.Error("the database was rewound, as by a failover to a standby that lagged: events may have been published whose transactions are lost; see `relay status`",
 			"read_up_to", before.Mark, "lost_event", before.MarkID)
 	}
 	r.seen = now
 	return r.recordRewind(ctx)
+}
+
+func mayBeRewound(before, now outboxstore.Sighting) bool {
+	return now.Server.Started != before.Server.Started || now.Revision < before.Revision || now.Xmax < before.Xmax
 }
 
 // recordRewind adds the row to outbox_rewind that is still due, if any.

@@ -20,6 +20,8 @@ func (t *term) releaseScheduled(ctx context.Context) error {
 		}
 		if wait = schedulePoll; released > 0 {
 			wait = busyPoll
+		} else if t.cues != nil && receive(ctx, t.cues.due) {
+			wait = 0
 		}
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/telemetry"
 	"github.com/pgonce/pgonce/internal/wire"
 )
@@ -20,7 +21,9 @@ import (
 const (
 	// The first maxTopicLabels topics have series of their own. The rest share those of otherTopics.
 	maxTopicLabels = 100
-	otherTopics    = "(other)"
+	otherTopics    = telemetry.Other
+	// In a fleet, the first maxFleetSeries pairs of an outbox and a topic have series of their own.
+	maxFleetSeries = 1500
 )
 
 type meters struct {
@@ -29,8 +32,36 @@ type meters struct {
 	delay                      metric.Float64Histogram
 	active                     metric.Int64Gauge
 
-	mu     sync.Mutex
-	labels map[string]metric.MeasurementOption // by topic
+	// outbox is zero unless the relay is in a fleet, whose relays share their labels.
+	outbox outboxName
+	*labels
+}
+
+type outboxName struct{ database, schema string }
+
+// labels has the labels of the series that exist.
+type labels struct {
+	mu       sync.Mutex
+	topics   map[string]bool
+	outboxes map[outboxName]bool
+	series   map[seriesName]metric.MeasurementOption
+}
+
+type seriesName struct {
+	outboxName
+	topic string
+}
+
+// forOutbox returns the meters of one of a fleet's outboxes.
+func (m *meters) forOutbox(database string, name schema.Name) *meters {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	own := *m
+	if own.outbox = (outboxName{database, string(name)}); !m.outboxes[own.outbox] && len(m.outboxes) >= telemetry.MaxOutboxLabels {
+		own.outbox.schema = telemetry.Other
+	}
+	m.outboxes[own.outbox] = true
+	return &own
 }
 
 func newMeters(meterProvider metric.MeterProvider, tracerProvider trace.TracerProvider) (*meters, error) {
@@ -51,7 +82,7 @@ func newMeters(meterProvider metric.MeterProvider, tracerProvider trace.TracerPr
 		parked:    counter("pgonce.relay.parked", "Events parked because the broker rejected them."),
 		delay:     delay,
 		active:    active,
-		labels:    map[string]metric.MeasurementOption{},
+		labels:    &labels{topics: map[string]bool{}, outboxes: map[outboxName]bool{}, series: map[seriesName]metric.MeasurementOption{}},
 	}
 	return m, errors.Join(append(errs, delayErr, activeErr)...)
 }
@@ -61,29 +92,37 @@ func (m *meters) setActive(ctx context.Context, active bool) {
 	if active {
 		value = 1
 	}
-	m.active.Record(ctx, value)
+	if m.outbox.schema != telemetry.Other {
+		m.active.Record(ctx, value, metric.WithAttributes(telemetry.Outbox(m.outbox.database, m.outbox.schema)...))
+	}
 }
 
-func (m *meters) label(topic string) metric.MeasurementOption {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.labels[topic] == nil && len(m.labels) >= maxTopicLabels {
+func (l *labels) label(outbox outboxName, topic string) metric.MeasurementOption {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.topics[topic] && len(l.topics) >= maxTopicLabels {
 		topic = otherTopics
 	}
-	if m.labels[topic] == nil {
-		m.labels[topic] = metric.WithAttributeSet(attribute.NewSet(telemetry.Topic.String(topic)))
+	l.topics[topic] = true
+	s := seriesName{outbox, topic}
+	if l.series[s] == nil && len(l.series) >= maxFleetSeries && outbox.schema != "" {
+		s.schema = telemetry.Other
 	}
-	return m.labels[topic]
+	if l.series[s] == nil {
+		l.series[s] = metric.WithAttributeSet(attribute.NewSet(append(telemetry.Outbox(s.database, s.schema), telemetry.Topic.String(topic))...))
+	}
+	return l.series[s]
 }
 
 func (m *meters) countParked(ctx context.Context, topic string, events int) {
-	m.parked.Add(ctx, int64(events), m.label(topic))
+	m.parked.Add(ctx, int64(events), m.label(m.outbox, topic))
 }
 
 // recordAttempt takes events with their errors and messages, which are nil if they were not tried.
 func (m *meters) recordAttempt(ctx context.Context, topic string, began time.Time, events []*event, messages []*message.Message, errs []error) {
-	byTopic := m.label(topic)
-	options := []metric.RecordOption{byTopic}
+	byTopic := m.label(m.outbox, topic)
+	// A histogram has too many series to keep one for each outbox.
+	options := []metric.RecordOption{m.label(outboxName{}, topic)}
 	now, timed := time.Now(), m.delay.Enabled(ctx)
 	var published, retries int64
 	for i, msg := range messages {

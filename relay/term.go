@@ -39,6 +39,8 @@ type term struct {
 	loadedBytes atomic.Int64
 	// manyLogged keeps the warnings few when many topics fail.
 	manyLogged pace.Trouble
+	// cues is nil unless the relay is one of a Fleet's.
+	cues *cues
 	// start runs a worker until the term ends. Its error ends the term.
 	start func(worker func(context.Context) error)
 }
@@ -69,6 +71,9 @@ func (t *term) run(ctx, handover context.Context) error {
 	workers, working := errgroup.WithContext(draining)
 	t.start = func(worker func(context.Context) error) {
 		workers.Go(func() error { return worker(working) })
+	}
+	if t.cues != nil {
+		t.start(t.cues.follow)
 	}
 	t.start(func(working context.Context) error { return t.checkpointer.run(handover, working.Done()) })
 	t.start(func(working context.Context) error {

@@ -28,6 +28,9 @@ const (
 // awaitNextRead returns when it is time to read again. found is the last read's.
 func (r *reader) awaitNextRead(ctx context.Context, found bool) error {
 	if found {
+		if r.cues != nil {
+			r.cues.found.Store(true)
+		}
 		answer, cancel := context.WithTimeout(ctx, busyPoll)
 		defer cancel()
 		r.window.WaitUntilEmpty(answer)
@@ -37,6 +40,9 @@ func (r *reader) awaitNextRead(ctx context.Context, found bool) error {
 	for lastRead := time.Now(); time.Since(lastRead) < fullReadEvery; {
 		began, quiet := time.Now(), time.Since(r.poller.Sequence.Changed)
 		pause := min(max(quiet/8, shortestPause), longestPause)
+		if r.cues != nil {
+			return r.awaitCue(ctx, mustPoll, pause)
+		}
 		timeout := min(8*pause, longestWait, r.leaseTime/6)
 		if mustPoll {
 			timeout = pause

@@ -48,7 +48,9 @@ type Window struct {
 
 	mu            sync.Mutex
 	events, bytes int
-	reads         []*read
+	// sharers, if above 1, divides the bounds.
+	sharers int
+	reads   []*read
 	// mergeAt is the number of reads at which merge runs next.
 	mergeAt int
 	// settled and newest sum up the reads that may be stored.
@@ -136,11 +138,31 @@ func (w *Window) WaitForRoom(ctx context.Context) {
 func (w *Window) HalfFull() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.events >= windowEvents/2 || w.bytes >= windowBytes/2
+	return !w.isUnder(2)
 }
 
 // hasRoom needs mu to be held.
-func (w *Window) hasRoom() bool { return w.events < windowEvents && w.bytes < windowBytes }
+func (w *Window) hasRoom() bool { return w.isUnder(1) }
+
+// isUnder reports whether the window holds less than one of that many parts of its bounds. It needs mu to be held.
+func (w *Window) isUnder(parts int) bool {
+	parts *= max(w.sharers, 1)
+	return w.events < windowEvents/parts && w.bytes < windowBytes/parts
+}
+
+// ShareAmong divides the bounds, for a window that is one of several in use.
+func (w *Window) ShareAmong(windows int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.sharers = windows
+}
+
+// Empty reports whether all events are settled.
+func (w *Window) Empty() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.events == 0
+}
 
 // WaitUntilEmpty returns once all events are settled, or ctx is done.
 func (w *Window) WaitUntilEmpty(ctx context.Context) {

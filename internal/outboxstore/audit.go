@@ -66,6 +66,19 @@ func (s *Store) FaultySequences(ctx context.Context) (names string, err error) {
 
 // HasSkipped reports whether a reset sequence has put events below the stored cursor.
 func (s *Store) HasSkipped(ctx context.Context) (skipped bool, err error) {
+	err = s.outwaitLocks(ctx, statementTimeout, func() (err error) {
+		skipped, err = s.searchSkipped(ctx)
+		return err
+	})
+	return skipped, err
+}
+
+func (s *Store) searchSkipped(ctx context.Context) (skipped bool, err error) {
+	done, err := s.takeAuditTurn(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer done()
 	// The search may take any time, as long as its steps keep coming.
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
@@ -93,6 +106,11 @@ func (s *Store) HasSkipped(ctx context.Context) (skipped bool, err error) {
 
 // beginSearch declares the cursor.
 func (s *Store) beginSearch(ctx context.Context, tx pgx.Tx) error {
+	if s.group != nil {
+		if _, err := tx.Exec(ctx, limitLockWaitSQL); err != nil {
+			return err
+		}
+	}
 	var mark int64
 	var historyIsSmaller bool
 	var prepare, declare pgx.Batch

@@ -96,8 +96,8 @@ func (s *Store) Acquire(ctx context.Context, holder string, duration time.Durati
 	var gaps []cursor.Gap
 	var g cursor.Gap
 	err := s.write(ctx, leaseTimeout, func(b *pgx.Batch) {
-		session.Scan(b.Queue(s.schema.SQL(sightingSQL), last.Mark),
-			&a.Now.Server.Started, &a.Now.Xmax, &a.Now.Revision, &a.Now.Mark, &a.Now.MarkID, &a.Now.Newest, &a.IDAtLastMark)
+		l.Term = 0
+		s.queueSighting(b, last, &a)
 		session.ScanEach(b.Queue(s.schema.SQL(acquireSQL), holder, duration.Seconds()), []any{&l.Term, &l.Revision, &l.mark, &markID}, func() {})
 		session.ScanEach(b.Queue(s.schema.SQL(loadGapsSQL), holder), []any{&g.First, &g.Last}, func() { gaps = append(gaps, g) })
 	})
@@ -106,6 +106,18 @@ func (s *Store) Acquire(ctx context.Context, holder string, duration time.Durati
 		a.Lease, a.Cursor = l, cursor.New(l.mark, markID, gaps)
 	}
 	return a, err
+}
+
+// Sight is Acquire without a try for the lease.
+func (s *Store) Sight(ctx context.Context, last Sighting) (a Acquired, err error) {
+	a.Now.Server = last.Server
+	err = s.read(ctx, leaseTimeout, func(b *pgx.Batch) { s.queueSighting(b, last, &a) })
+	return a, err
+}
+
+func (s *Store) queueSighting(b *pgx.Batch, last Sighting, a *Acquired) {
+	session.Scan(b.Queue(s.schema.SQL(sightingSQL), last.Mark),
+		&a.Now.Server.Started, &a.Now.Xmax, &a.Now.Revision, &a.Now.Mark, &a.Now.MarkID, &a.Now.Newest, &a.IDAtLastMark)
 }
 
 const releaseSQL = `

@@ -56,9 +56,14 @@ func (s *Store) AwaitStandby(ctx context.Context, readFrom Server) error {
 	if !readFrom.Synchronous {
 		return nil
 	}
+	done, err := s.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	err := s.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+	err = s.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
 		defer session.Rollback(ctx, conn.Conn())
 		started, err := session.Send(ctx, conn.Conn(), s.awaitStandby)
 		if err == nil && started[0] != readFrom.Started {

@@ -28,6 +28,9 @@ type Store struct {
 	reading                                 *readStatements
 	// takesTurns is set in the store of a stand-in: see [Store.StandIn].
 	takesTurns bool
+	// group is nil unless the store is in one. connections then has a value for each that it uses.
+	group       *Group
+	connections chan struct{}
 }
 
 // New does not connect.
@@ -73,18 +76,30 @@ func (s *Store) write(ctx context.Context, timeout time.Duration, queue func(*pg
 }
 
 // transact sends a whole transaction in one round trip, so a client that freezes holds no lock.
-func (s *Store) transact(ctx context.Context, timeout time.Duration, begin string, queue func(*pgx.Batch)) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	batch := pgx.Batch{QueuedQueries: make([]*pgx.QueuedQuery, 0, 10)} // Room for a whole poll.
-	batch.Queue(begin)
-	batch.Queue(session.Pin)
-	batch.Queue(useIndexesSQL)
-	queue(&batch)
-	batch.Queue(`COMMIT`)
-	err := s.pool.SendBatch(ctx, &batch).Close()
+// queue may be called again, if the transaction is rolled back and repeated.
+func (s *Store) transact(ctx context.Context, timeout time.Duration, begin string, queue func(*pgx.Batch)) (err error) {
+	if s.group != nil {
+		err = s.outwaitLocks(ctx, timeout, func() error { return s.transactInTurn(ctx, timeout, begin, queue) })
+	} else {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		err = s.pool.SendBatch(ctx, transaction(begin, queue)).Close()
+	}
 	session.LeaveIfReadOnly(s.pool, err)
 	return s.schema.Explain(err)
+}
+
+// transaction returns the statements of one. begin is empty if it has begun already.
+func transaction(begin string, queue func(*pgx.Batch)) *pgx.Batch {
+	batch := &pgx.Batch{QueuedQueries: make([]*pgx.QueuedQuery, 0, 10)} // Room for a whole poll.
+	if begin != "" {
+		batch.Queue(begin)
+	}
+	batch.Queue(session.Pin)
+	batch.Queue(useIndexesSQL)
+	queue(batch)
+	batch.Queue(`COMMIT`)
+	return batch
 }
 
 // change runs one statement, and returns how many rows it changed.

@@ -61,7 +61,7 @@ func (n Name) Check(ctx context.Context, db Querier) error {
 		return n.Explain(err)
 	}
 	if version < Version {
-		return n.notMigrated()
+		return n.NotMigrated()
 	}
 	return nil
 }
@@ -73,14 +73,15 @@ func (n Name) Explain(err error) error {
 	switch {
 	case !ok:
 	case pgErr.Code == pgerrcode.UndefinedTable || pgErr.Code == pgerrcode.InvalidSchemaName:
-		return n.notMigrated()
+		return n.NotMigrated()
 	case pgErr.Code == pgerrcode.InsufficientPrivilege && pgErr.Routine == "check_enable_rls":
 		return fmt.Errorf("%w; pgonce must see every row of its tables: disable row-level security on that one, or give this role BYPASSRLS", err)
 	}
 	return err
 }
 
-func (n Name) notMigrated() error {
+// NotMigrated returns an error that wraps ErrNotMigrated, and names the remedy.
+func (n Name) NotMigrated() error {
 	command := "relay migrate"
 	if n != Default {
 		command += " --schema " + string(n)

@@ -20,6 +20,20 @@ const (
 	BatchSize     = attribute.Key("messaging.batch.message_count")
 )
 
+// Of a fleet's outboxes, MaxOutboxLabels have series of their own. Other stands for the rest.
+const (
+	MaxOutboxLabels = 1000
+	Other           = "(other)"
+)
+
+// Outbox returns the labels of one of a fleet's outboxes. A single outbox, whose schema is given as "", has none.
+func Outbox(database, schema string) []attribute.KeyValue {
+	if schema == "" {
+		return nil
+	}
+	return []attribute.KeyValue{attribute.String("database", database), attribute.String("schema", schema)}
+}
+
 // Seconds are the buckets of pgonce's latency histograms.
 func Seconds() metric.HistogramOption {
 	return metric.WithExplicitBucketBoundaries(.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 10, 60, 600)

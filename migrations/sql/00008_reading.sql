@@ -9,9 +9,12 @@
 -- A sequence moves before its transaction commits, so the caller must then poll
 -- for the event. The call holds a snapshot, and a pooler's connection, so keep the
 -- timeout short. It is cut to half of any statement_timeout.
+--
+-- A sequence that is locked, dropped or forbidden counts as moved, so that it holds
+-- up no other. The caller meets the error when it reads that outbox.
 -- +goose StatementBegin
 CREATE FUNCTION {schema}.outbox_await_position(sequences regclass[], seen bigint[], nap interval, timeout interval)
-RETURNS regclass[] LANGUAGE plpgsql STRICT AS $$
+RETURNS regclass[] LANGUAGE plpgsql STRICT SET lock_timeout = '5ms' AS $$
 DECLARE
     longest  interval := least(timeout, nullif(current_setting('statement_timeout')::interval, '0') / 2);
     deadline timestamptz := clock_timestamp() + longest;
@@ -19,20 +22,26 @@ DECLARE
     -- The naps are counted too, since the clock can be set back.
     naps     integer := CASE WHEN seconds > 0 THEN ceil(date_part('epoch', longest) / seconds) ELSE 0 END;
     moved    regclass[] := '{}';
+    watched  regclass;
 BEGIN
     IF cardinality(sequences) <> cardinality(seen) OR nap < '1 millisecond' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'pgonce: give one position for each sequence, and a nap of at least a millisecond';
     END IF;
-    FOR taken IN 0 .. naps LOOP
-        FOR i IN 1 .. cardinality(sequences) LOOP
-            -- The value is NULL until the sequence has been used.
-            IF pg_sequence_last_value(sequences[i]) <> seen[i] THEN
-                moved := moved || sequences[i];
-            END IF;
+    BEGIN
+        FOR taken IN 0 .. naps LOOP
+            FOR i IN 1 .. cardinality(sequences) LOOP
+                watched := sequences[i];
+                -- The value is NULL until the sequence has been used.
+                IF pg_sequence_last_value(watched) <> seen[i] THEN
+                    moved := moved || watched;
+                END IF;
+            END LOOP;
+            -- The nap is part of this expression, because each statement adds to an idle server's work.
+            EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
         END LOOP;
-        -- The nap is part of this expression, because each statement adds to an idle server's work.
-        EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
-    END LOOP;
+    EXCEPTION WHEN OTHERS THEN
+        moved := moved || watched;
+    END;
     RETURN moved;
 END
 $$;
