@@ -31,6 +31,8 @@ type member struct {
 	wanted atomic.Bool
 	// term is nil while the member stands by.
 	term atomic.Pointer[term]
+	// lastFailure belongs to run.
+	lastFailure string
 }
 
 func newMember(s *shard, name schema.Name) *member {
@@ -64,7 +66,7 @@ func (m *member) run(ctx, handover context.Context) {
 	for receive(ctx, m.looked) {
 		look, began := m.look(), time.Now()
 		if look.Err != nil {
-			m.noteFailure(explainLook(look.Err))
+			m.fail(explainLook(look.Err))
 			continue
 		}
 		var err error
@@ -80,10 +82,20 @@ func (m *member) run(ctx, handover context.Context) {
 			pause.Reset()
 		}
 		if err != nil {
-			m.noteFailure(err)
+			m.fail(err)
 			pace.Sleep(ctx, pause.NextBackOff())
 		}
 	}
+}
+
+// fail logs a new kind of failure at once, since a fleet's readiness does not show it.
+func (m *member) fail(err error) {
+	if _, shared := errors.AsType[databaseError](err); shared {
+		m.dbTrouble.Fail(err)
+		return
+	}
+	m.noteFailure(err, err.Error() != m.lastFailure)
+	m.lastFailure = err.Error()
 }
 
 func isLocked(err error) bool { return session.Code(err) == pgerrcode.LockNotAvailable }
@@ -184,10 +196,4 @@ func receive[T any](ctx context.Context, c <-chan T) bool {
 	case <-c:
 		return ctx.Err() == nil
 	}
-}
-
-// isShared reports whether the member's shard logs err.
-func isShared(err error) bool {
-	_, shared := errors.AsType[databaseError](err)
-	return shared
 }

@@ -129,11 +129,14 @@ func TestFleetServesEachSchemaThatMatches(t *testing.T) {
 	b.exec("UPDATE {s}.outbox_aside SET parked_at = NULL")
 	a.await("a1", "a2", "scheduled1", "late1", "b1", "b2")
 
+	b.exec("SELECT {s}.recur('test', 't', 'test', 'tick', every => '1 second')")
+	b.awaitCount(1, "(SELECT FROM {s}.outbox WHERE biz_id = 'tick' LIMIT 1) AS tick")
+
 	b.exec("DROP SCHEMA {s} CASCADE")
 	fleet.awaitLog(t, "no longer serving this schema")
 	require.NoError(t, migrations.Apply(t.Context(), ts.pool, migrations.Config{Schema: b.schema}))
 	b.commit("b3")
-	a.await("a1", "a2", "scheduled1", "late1", "b1", "b2", "b3")
+	testenv.Eventually(t, "the new schema's event", func() bool { return slices.Contains(ts.out.firsts(), "b3") })
 }
 
 // statementCounter counts each statement that a pool sends, also within a batch.
@@ -280,20 +283,25 @@ func TestFleetsSpreadTheOutboxesAndTakeThemOver(t *testing.T) {
 }
 
 // hoarder is a publisher that never answers for the topic "backlog".
-type hoarder struct{ *recorder }
+type hoarder struct {
+	*recorder
+	ended atomic.Int64
+}
 
-func (h hoarder) PublishBatch(ctx context.Context, topic string, messages []*message.Message) []error {
+func (h *hoarder) PublishBatch(ctx context.Context, topic string, messages []*message.Message) []error {
 	if topic != "backlog" {
 		return slices.Repeat([]error{h.Publish(topic, messages...)}, len(messages))
 	}
 	<-ctx.Done()
+	h.ended.Add(1)
 	return slices.Repeat([]error{ctx.Err()}, len(messages))
 }
 
 func TestBacklogsOfAFleetShareOneRelaysWindow(t *testing.T) {
 	t.Parallel()
 	ts := newTenants(t, testenv.DatabaseURL(t), 3)
-	startFleet(t, map[string]*pgxpool.Pool{"db": testenv.Connect(t, ts.url+"&pool_max_conns=4")}, ts.prefix+"*", hoarder{ts.out}, relay.Config{}).awaitActive(t, 3)
+	publisher := &hoarder{recorder: ts.out}
+	startFleet(t, map[string]*pgxpool.Pool{"db": testenv.Connect(t, ts.url+"&pool_max_conns=4")}, ts.prefix+"*", publisher, relay.Config{}).awaitActive(t, 3)
 	// Each backlog is under half of a whole window, 16 MB, and over half of a half.
 	fill := `INSERT INTO {s}.outbox (id, source, topic, type, key, biz_id, payload)
 		SELECT i, 'test', 'backlog', 'test', i, i, convert_to(repeat('x', 1000000), 'UTF8') FROM generate_series(1, 6) AS i`
@@ -305,6 +313,7 @@ func TestBacklogsOfAFleetShareOneRelaysWindow(t *testing.T) {
 	testenv.Eventually(t, "a backlog to be set aside", func() bool {
 		return ts.rigs[0].count("{s}.outbox_aside")+ts.rigs[1].count("{s}.outbox_aside") > 0
 	})
+	assert.Zero(t, publisher.ended.Load())
 }
 
 func TestFleetBehindPgBouncerCleansUpAndNoticesAReset(t *testing.T) {

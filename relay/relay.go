@@ -175,7 +175,7 @@ func (r *Relay) Run(ctx context.Context) error {
 		}
 		wait := standbyPoll
 		if err != nil {
-			if r.noteFailure(err); !errors.Is(err, outboxstore.ErrLeaseLost) {
+			if r.noteFailure(err, false); !errors.Is(err, outboxstore.ErrLeaseLost) {
 				wait = pause.NextBackOff()
 			}
 		}
@@ -203,8 +203,9 @@ func (r *Relay) serveTerm(ctx, handover context.Context, run func(ctx, handover 
 	return run(ctx, handover, t)
 }
 
-// noteFailure records and logs why a term has ended, or could not begin.
-func (r *Relay) noteFailure(err error) {
+// noteFailure records and logs why a term has ended, or could not begin. While
+// failures go on it logs few of them, unless isNews.
+func (r *Relay) noteFailure(err error, isNews bool) {
 	if errors.Is(err, outboxstore.ErrLeaseLost) {
 		r.log.Warn("standing down", "reason", err)
 		return
@@ -212,7 +213,7 @@ func (r *Relay) noteFailure(err error) {
 	if r.seen.Server.Synchronous && errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%w; commits wait for a synchronous standby: check that it is connected", err)
 	}
-	if r.dbTrouble.Fail(err) && !isShared(err) {
+	if r.dbTrouble.Fail(err) || isNews {
 		r.log.Error("not publishing; will keep trying", "error", err)
 	}
 }

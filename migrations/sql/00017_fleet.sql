@@ -39,7 +39,8 @@ BEGIN
         'id_at_mark', (SELECT id FROM {schema}.outbox WHERE position = c.mark),
         'sequence', '{schema}.outbox_position'::regclass::bigint,
         'last_position', (SELECT last_value - (NOT is_called)::int FROM {schema}.outbox_position),
-        'due', (SELECT due_at FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 1) <= now(),
+        'due', least((SELECT due_at FROM {schema}.outbox_scheduled ORDER BY due_at LIMIT 1),
+            (SELECT next_at FROM {schema}.outbox_recurring ORDER BY next_at LIMIT 1)) <= now(),
         'brokers_reached', reached, 'unparked', unparked);
 END
 $$;
