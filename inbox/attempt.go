@@ -16,7 +16,7 @@ const abandonAfter = 500 * time.Millisecond
 
 // handleAndCommit runs the handlers of jobs in the loan's transaction, and commits it.
 func (w *worker) handleAndCommit(ctx context.Context, l *lent.Loan, jobs []*job) (f *failure) {
-	attemptCtx, cancel := context.WithTimeout(ctx, w.in.cfg.Timeout)
+	attemptCtx, cancel := context.WithTimeout(ctx, w.timeout(&w.batch))
 	defer cancel()
 	a := w.newAttempt(attemptCtx, l, jobs)
 	defer func() { a.spans.end(f) }()
@@ -64,7 +64,7 @@ func (w *worker) handleAndCommit(ctx context.Context, l *lent.Loan, jobs []*job)
 		}
 		return f
 	}
-	if l.SettingsChanged() && w.in.cfg.SharedTransaction > 1 && jobs[0].Item.route.many == nil {
+	if l.SettingsChanged() && w.in.cfg.SharedTransaction > 1 && jobs[0].Item.route.many == nil && w.turn == nil {
 		w.stopSharing(ctx, false)
 	}
 	w.batch.Committed()
@@ -87,14 +87,19 @@ func (w *worker) stopSharing(ctx context.Context, rolledBack bool) {
 
 // timedOut tells a slow handler from a database that has gone silent.
 func (w *worker) timedOut(ctx context.Context, f *failure) *failure {
-	// The cause stays text: Permanent around a cancelled query is still a timeout.
-	f.err = fmt.Errorf("%w (%s): %s", errTimeout, w.in.cfg.Timeout, describe(f.err))
+	f.err = w.timeoutError(f.err)
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout/2)
 	defer cancel()
 	if pool := w.in.pool; pool.Stat().MaxConns() > 1 && pool.Ping(ctx) != nil {
 		f.cause = state.Disconnect
 	}
 	return f
+}
+
+// timeoutError keeps its cause as text: Permanent around a cancelled query is still a timeout.
+func (w *worker) timeoutError(cause error) error {
+	timeout, setting := w.in.cfg.timeoutOf(w.batch.Jobs[0].Item.route.policy)
+	return fmt.Errorf("%w %s (%s): %s", errTimeout, setting, timeout, describe(cause))
 }
 
 // attempt is the handlers' part of a transaction. It holds copies of all that
@@ -119,8 +124,7 @@ type outcome struct {
 func (w *worker) newAttempt(ctx context.Context, l *lent.Loan, jobs []*job) *attempt {
 	a := &attempt{ctx: ctx, loan: l, report: w.in.report, consumer: w.in.cfg.Consumer, middleware: w.run.middleware, messages: make([]Message, len(jobs))}
 	for i, j := range jobs {
-		a.messages[i] = j.Item.Message
-		a.messages[i].Attempt = j.Attempts + 1
+		a.messages[i] = handedOver(j)
 	}
 	if first := jobs[0].Item.route; first.many != nil {
 		a.routes, a.spans = []*route{first}, spans{a.report.startSpan(ctx, a.messages)}

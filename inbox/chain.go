@@ -26,7 +26,7 @@ func (w *worker) commit(ctx context.Context, l *lent.Loan) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	w.nextTakenAt = time.Now()
-	if len(w.batch.Jobs) > 1 || !l.MayChain() || !w.run.dispatcher.takeIfNoneIdle(&w.next) || !chainable(&w.next) {
+	if len(w.batch.Jobs) > 1 || w.turn != nil || !l.MayChain() || !w.run.dispatcher.takeIfNoneIdle(&w.next) || !w.nextIsChainable() {
 		return l.Commit(ctx)
 	}
 	var trip pgx.Batch
@@ -37,11 +37,13 @@ func (w *worker) commit(ctx context.Context, l *lent.Loan) error {
 	return err
 }
 
-// chainable reports whether a batch is one message from the source, with one
-// identity and a handler for pgx. Larger batches share their round trips anyway.
-func chainable(b *batch) bool {
-	j := b.Jobs[0]
-	return len(b.Jobs) == 1 && j.State == state.Queued && j.Item.route.loanKind() == lent.ForPgx && j.Item.formerly.Source == ""
+// nextIsChainable reports whether the next batch is one message from the source, with one
+// identity and a handler for pgx. Larger batches share their round trips anyway. It
+// inherits this transaction's idle limit, so it must have the same timeout.
+func (w *worker) nextIsChainable() bool {
+	j := w.next.Jobs[0]
+	return len(w.next.Jobs) == 1 && j.State == state.Queued && j.Item.route.loanKind() == lent.ForPgx && j.Item.formerly.Source == "" &&
+		w.timeout(&w.next) == w.timeout(&w.batch)
 }
 
 // beginClaimed opens a transaction that has claimed the worker's batch, unless commit has done so.

@@ -30,6 +30,7 @@ func (r *run) deliver(delivery context.Context, records []Record) {
 		if err != nil {
 			j.Progress = state.Next(j.Progress, state.Unusable{Reason: describe(err)}, nil)
 		}
+		followPolicy(j)
 		j.Class, wanted = r.classes[j.Item.route], append(wanted, j)
 	}
 	if len(unwanted) > 0 {

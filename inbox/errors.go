@@ -41,7 +41,8 @@ func (e *retryAfterError) Unwrap() error { return e.error }
 func (e *retryAfterError) RetryAfter() time.Duration { return e.delay }
 
 var (
-	errTimeout  = errors.New("the handler ran past Config.Timeout")
+	// The setting's name follows: see timeoutError.
+	errTimeout  = errors.New("the handler ran past")
 	errStopping = errors.New("the inbox is stopping")
 )
 

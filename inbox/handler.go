@@ -95,11 +95,14 @@ func (in *Inbox) Ignore(types ...string) {
 // nobody is the suspect of a failure that points at no one message.
 const nobody = -1
 
-// route is what to do with a type. At most one of its functions is set.
+// route is what to do with a type. It has either one or many. An effect has one, for its result.
 type route struct {
 	one    func(context.Context, *lent.Loan, *Message) error
 	many   func(context.Context, *lent.Loan, []Message) (suspect int, err error)
+	effect func(context.Context, *Message) (commitResult, error)
 	viaSQL bool
+	// policy is nil unless the type has one, or is an effect.
+	policy *policy
 	// takesNil says that the handler is for a pointer, and so gets its type's tombstones.
 	takesNil bool
 	// joinable says that the route is from Handle or Listen, and listens that it is from Listen alone.

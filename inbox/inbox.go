@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"sync"
 
 	"github.com/jackc/pgx/v5"
@@ -25,6 +24,7 @@ type Inbox struct {
 
 	mu         sync.Mutex
 	routes     routes
+	policies   map[string]Policy
 	middleware []Middleware
 	mistakes   error // in registration
 	running    *run
@@ -49,7 +49,7 @@ func New(pool *pgxpool.Pool, cfg Config) (*Inbox, error) {
 	if err != nil {
 		return nil, fmt.Errorf("inbox: create metrics: %w", err)
 	}
-	return &Inbox{pool: pool, cfg: cfg, schema: name, store: inboxstore.NewConsumer(pool, name, cfg.Consumer), report: report, routes: routes{}}, nil
+	return &Inbox{pool: pool, cfg: cfg, schema: name, store: inboxstore.NewConsumer(pool, name, cfg.Consumer), report: report, routes: routes{}, policies: map[string]Policy{}}, nil
 }
 
 // Run applies the source's records, and retries the messages set aside in
@@ -91,7 +91,11 @@ func (in *Inbox) start(ctx context.Context, source Source, stop func()) (*run, e
 	if err := in.checkRequiredTopics(source); err != nil {
 		return nil, err
 	}
-	in.running = newRun(ctx, in, maps.Clone(in.routes), source, stop)
+	rs, err := in.routes.withPolicies(in.policies, in.cfg.failurePolicy(source))
+	if err != nil {
+		return nil, err
+	}
+	in.running = newRun(ctx, in, rs, source, stop)
 	return in.running, nil
 }
 

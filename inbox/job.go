@@ -23,7 +23,9 @@ type item struct {
 	stored identity.Parts
 	origin string
 	route  *route
-	done   func(error) // Record.Done
+	// ownGate is where it must wait for a turn, if its type takes turns.
+	ownGate string
+	done    func(error) // Record.Done
 	// epoch is the database's when the source read its place, if it keeps one.
 	epoch    int64
 	hasEpoch bool
@@ -50,6 +52,13 @@ func (it *item) claim() inboxstore.Claim {
 	return c
 }
 
+// handedOver is the job's message as its handler is to get it now.
+func handedOver(j *job) Message {
+	m := j.Item.Message
+	m.Attempt, m.Try = j.Attempts+1, j.Failures+1
+	return m
+}
+
 // newRow is the row that a job is to have in inbox_aside.
 func newRow(j *job) inboxstore.NewRow {
 	it := &j.Item
@@ -63,7 +72,7 @@ func newRow(j *job) inboxstore.NewRow {
 func status(j *job) inboxstore.Status {
 	v := j.Verdict
 	return inboxstore.Status{
-		Attempts: j.Attempts, Reason: v.Reason, Parked: v.Park, Delay: v.Delay, NeedsForce: v.NeedsForce,
+		Attempts: j.Attempts, Tries: j.Failures, Reason: v.Reason, Parked: v.Park, Delay: v.Delay, NeedsForce: v.NeedsForce,
 		Deferred: v.Busy || j.Uncapped, Uncounted: j.Uncapped, Gate: v.Gate,
 	}
 }

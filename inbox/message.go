@@ -53,6 +53,8 @@ type Message struct {
 	Payload []byte
 	// Attempt is one more than the failures counted so far.
 	Attempt int
+	// Try is like Attempt, but also counts the failures that cost no attempt, as under [RetryAfter].
+	Try int
 
 	// Correlation is shared by an event and all that follow from it, in any
 	// service. It is the ID of the first, unless that one's producer chose another.
@@ -62,6 +64,7 @@ type Message struct {
 
 	// orderKey is Key as it is sent and stored, with the tenant folded in.
 	orderKey string
+	called   commitResult   // of an effect whose call has succeeded
 	formerly identity.Parts // see identify.Event
 }
 

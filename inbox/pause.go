@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -8,43 +9,55 @@ import (
 	"github.com/pgonce/pgonce/internal/inboxstore"
 )
 
-// setPauses puts into force the pauses that a poll has read, if they have changed.
-// They are types in their stored form, and an empty one for the whole consumer.
-func (r *run) setPauses(ctx context.Context, paused []string) {
-	if slices.Equal(paused, r.paused) {
-		return
-	}
-	r.paused = paused
-	all, types := slices.Contains(paused, ""), slices.DeleteFunc(slices.Clone(paused), func(typ string) bool { return typ == "" })
-	r.dispatcher.setPauses(all, r.pauseGate(types))
-	if len(paused) == 0 {
-		r.in.report.log.InfoContext(ctx, "resumed by an operator")
-	} else {
-		r.in.report.log.WarnContext(ctx, "paused by an operator until `relay resume`", "whole_consumer", all, "types", types)
-	}
+// pauses is what an operator had paused at one poll. It does not change.
+type pauses struct {
+	stored []string // as the poll read them
+	all    bool
+	types  []string
+	// These have the gates of the paused types.
+	byType  map[string]string
+	byRoute map[*route]string
 }
 
-// pauseGate returns the function that names the gate of a job whose type is paused.
-// It is nil if no type is.
-func (r *run) pauseGate(types []string) func(*job) string {
-	if len(types) == 0 {
-		return nil
+// setPauses puts into force the pauses that a poll has read, if they have changed.
+// They are types in their stored form, and an empty one for the whole consumer.
+func (r *run) setPauses(ctx context.Context, stored []string) {
+	if slices.Equal(stored, r.pauses.Load().stored) {
+		return
 	}
-	byType, byRoute := map[string]string{}, map[*route]string{}
-	for _, typ := range types {
-		byType[typ] = inboxstore.PauseGate(typ)
+	p := &pauses{stored: stored, byType: map[string]string{}, byRoute: map[*route]string{}}
+	for _, typ := range stored {
+		if typ == "" {
+			p.all = true
+		} else {
+			p.types, p.byType[typ] = append(p.types, typ), inboxstore.PauseGate(typ)
+		}
 	}
 	// A handler also gets messages that are not of the type it was registered
 	// for: tombstones, and those whose type is spelled another way.
 	for typ, route := range r.routes {
-		if gate := byType[identity.Stored(typ)]; gate != "" && route != ignored {
-			byRoute[route] = gate
+		if gate := p.byType[identity.Stored(typ)]; gate != "" && route != ignored {
+			p.byRoute[route] = gate
 		}
 	}
-	return func(j *job) string {
-		if gate := byType[j.Item.stored.Type]; gate != "" {
-			return gate
-		}
-		return byRoute[j.Item.route]
+	r.enforce(p)
+	if len(stored) == 0 {
+		r.in.report.log.InfoContext(ctx, "resumed by an operator")
+	} else {
+		r.in.report.log.WarnContext(ctx, "paused by an operator until `relay resume`", "whole_consumer", p.all, "types", p.types)
 	}
+}
+
+func (r *run) enforce(p *pauses) {
+	r.pauses.Store(p)
+	if len(p.types) == 0 && r.gatekeeper == nil {
+		r.dispatcher.setPauses(p.all, nil) // No job has a gate, so none need be asked about.
+	} else {
+		r.dispatcher.setPauses(p.all, p.gateOf)
+	}
+}
+
+// gateOf names the gate at which a job must wait before it runs, if there is one.
+func (p *pauses) gateOf(j *job) string {
+	return cmp.Or(p.byType[j.Item.stored.Type], p.byRoute[j.Item.route], j.Item.ownGate)
 }

@@ -49,6 +49,7 @@ func (r *run) poll(ctx context.Context) (time.Duration, error) {
 	if err != nil {
 		return pollEvery, err
 	}
+	r.clockOffset.Store(int64(time.Until(p.Now)))
 	r.intercepts.Store(&p.Intercepts)
 	r.setPauses(ctx, p.Paused)
 	// There is no hurry for the next page if the workers have plenty, or had all of this one.
@@ -57,3 +58,6 @@ func (r *run) poll(ctx context.Context) (time.Duration, error) {
 	}
 	return min(pollEvery, p.NextDue), nil
 }
+
+// databaseTime is the time by the database's clock, which all instances agree on.
+func (r *run) databaseTime() time.Time { return time.Now().Add(time.Duration(r.clockOffset.Load())) }

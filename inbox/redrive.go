@@ -35,7 +35,7 @@ func (w *worker) loadRows(ctx context.Context, due *job) *failure {
 
 func (w *worker) jobOfRow(row *inboxstore.Row, stored *inboxstore.Message) *job {
 	j := &job{}
-	w.batch.Tell(j, state.RowRead{Attempts: row.Attempts, Forced: row.Forced})
+	w.batch.Tell(j, state.RowRead{Attempts: row.Attempts, Failures: row.Tries, Forced: row.Forced})
 	m := messageOf(identify.Event{
 		Identity: stored.Identity, ID: stored.ID, Topic: stored.Topic, Key: stored.Key,
 		Time: stored.Time, Headers: stored.Headers, Payload: stored.Payload,
@@ -55,6 +55,7 @@ func (w *worker) jobOfRow(row *inboxstore.Row, stored *inboxstore.Message) *job 
 	}
 	j.Item = item{Message: m, stored: m.stored(), origin: stored.Origin, route: w.run.routes.ofMessage(&m), row: row, unclaimed: unclaimed}
 	j.Tenant = m.Tenant
+	followPolicy(j)
 	// A row that has yet to be claimed, or whose type is ignored, gets no class and so runs alone.
 	if !unclaimed && j.Item.route != ignored {
 		j.Class = w.run.classes[j.Item.route]
@@ -90,6 +91,12 @@ func (w *worker) applyRows(ctx context.Context) *failure {
 	case first.Item.route == ignored:
 		w.batch.Tell(first, state.Unwanted{})
 	case !w.tellClaimed(&c):
+		return nil
+	case first.IfCommitted == state.Applied && first.Item.needsCall():
+		// An effect that was parked without an identity gets here before its call, since it
+		// might have been a duplicate. It is not, so the call comes next, and then this again.
+		w.batch.Tell(first, state.RolledBack{})
+		w.turn.provenNew = true
 		return nil
 	}
 	return w.carryOut(ctx, l, &c)

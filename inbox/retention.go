@@ -12,7 +12,9 @@ import (
 const (
 	defaultRetention = 90 * 24 * time.Hour
 	minRetention     = time.Minute
-	cleanEvery       = time.Minute
+	// gateRetention is how long an idle group's rate and breaker are remembered.
+	gateRetention = time.Hour
+	cleanEvery    = time.Minute
 )
 
 // CleanUp removes the consumer's claims that are older than Config.Retention,
@@ -65,6 +67,7 @@ func (in *Inbox) cleanUpRecords(ctx context.Context) error {
 	}{
 		{claims > 0, claims, in.store.RemoveMismatches},
 		{claims > 0, claims, in.store.RemoveHistory},
+		{true, gateRetention, in.store.RemoveGates},
 		{discards > 0, discards, in.store.BlankDiscards},
 		{discards > 0 && claims > 0, max(discards, claims), in.store.RemoveDiscards},
 	} {

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/pgonce/pgonce/inbox/internal/schedule"
-	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/inboxstore"
@@ -37,39 +36,43 @@ type run struct {
 
 	screen     *screen // nil without a filter
 	dispatcher *dispatcher
+	gatekeeper *gatekeeper // nil unless a type takes turns
 	classes    map[*route]*class
 
 	failingKeys failingKeys
 	limits      limits
 
-	// The last poll found these. Only polls touch paused and pollCursor.
-	intercepts atomic.Pointer[map[identity.Parts]string]
-	paused     []string
-	pollCursor inboxstore.PollCursor
-	pollWanted chan struct{}
-	polling    sync.Mutex // pgoncetest polls too
+	// The last poll found these. Only polls touch pollCursor.
+	intercepts  atomic.Pointer[map[identity.Parts]string]
+	pauses      atomic.Pointer[pauses]
+	clockOffset atomic.Int64 // how far the database's clock is ahead
+	pollCursor  inboxstore.PollCursor
+	pollWanted  chan struct{}
+	polling     sync.Mutex // pgoncetest polls too
 
 	warnOfSettings sync.Once
 }
 
 func newRun(ctx context.Context, in *Inbox, rs routes, source Source, stop func()) *run {
 	cfg := &in.cfg
-	s := schedule.New[item](state.Policy{
-		MaxAttempts: cfg.MaxAttempts, RetryDelay: cfg.RetryDelay, MaxHeldPerKey: cfg.MaxHeldPerKey, ParkMismatches: cfg.ParkMismatches,
-		NoQuickTries: inLockstep(source),
-	}, cfg.Concurrency)
+	s := schedule.New[item](cfg.failurePolicy(source), cfg.Concurrency)
 	r := &run{
 		in: in, routes: rs, source: source, stop: stop, middleware: in.middleware, parked: newNotifier(in),
 		health: health{log: in.report.log, stopping: ctx.Done(), waiting: make([]stopwatch, cfg.Concurrency)},
 		screen: newScreen(in), dispatcher: newDispatcher(s), classes: map[*route]*class{unhandled: s.NewClass(1)},
 		pollWanted: make(chan struct{}, 1),
 	}
+	r.gatekeeper = newGatekeeper(r)
+	r.pollCursor.TakingTurns = r.gatekeeper.types()
+	r.enforce(&pauses{})
 	r.offerControls()
 	viaPgx, viaSQL := s.NewClass(cfg.SharedTransaction), s.NewClass(cfg.SharedTransaction)
 	for _, route := range rs {
 		switch {
 		case route.many != nil:
 			r.classes[route] = s.NewClass(cfg.BatchSize)
+		case route.policy != nil:
+			r.classes[route] = s.NewClass(cfg.SharedTransaction)
 		case route.viaSQL:
 			r.classes[route] = viaSQL
 		default:
@@ -96,6 +99,9 @@ func (r *run) consume(ctx context.Context) error {
 	}
 	if !inLockstep(r.source) {
 		wg.Go(func() { r.keepPolling(ctx, nextPoll) })
+	}
+	if r.gatekeeper != nil {
+		wg.Go(func() { r.gatekeeper.keep(ctx, drain) })
 	}
 	wg.Go(func() { in.keepClean(ctx) })
 	if r.screen != nil {

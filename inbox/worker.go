@@ -29,6 +29,8 @@ type worker struct {
 	nextTakenAt        time.Time
 	// waiting times its wait for PostgreSQL, for Ready.
 	waiting *stopwatch
+	// turn is set for a worker that runs one leased row, and takes nothing from the dispatcher.
+	turn *turn
 }
 
 // work takes batches until the dispatcher stops. Its statements and handlers run
@@ -36,18 +38,10 @@ type worker struct {
 func (w *worker) work(ctx, drain context.Context) {
 	outage := pace.Backoff(100*time.Millisecond, 2*time.Second)
 	for w.advance() {
-		began := time.Now()
-		w.waiting.start()
-		f := w.step(drain)
-		w.opened.rollBack(drain) // if the step had no use for it
-		w.opened = nil
-		w.waiting.stop()
-		if f != nil && drain.Err() == nil {
-			w.failed(drain, f, time.Since(began))
+		f := w.takeStep(drain)
+		if w.run.gatekeeper != nil {
+			w.run.gatekeeper.notice(w.batch.Jobs)
 		}
-		w.reportCaps()
-		w.in.report.batch(drain, w.batch.Jobs, began)
-		w.run.parked.add(drain, w.batch.Jobs)
 		w.run.dispatcher.giveBack(&w.batch)
 		if f != nil || ctx.Err() != nil || w.nextIsStale() {
 			w.giveUpNext(drain)
@@ -62,14 +56,41 @@ func (w *worker) work(ctx, drain context.Context) {
 	}
 }
 
+// takeStep is step, with all that follows from its result but for the wait.
+func (w *worker) takeStep(ctx context.Context) *failure {
+	began := time.Now()
+	w.waiting.start()
+	f := w.step(ctx)
+	w.opened.rollBack(ctx) // if the step had no use for it
+	w.opened = nil
+	w.waiting.stop()
+	if f != nil && ctx.Err() == nil {
+		w.failed(ctx, f, time.Since(began))
+	}
+	w.reportCaps()
+	w.in.report.batch(ctx, w.batch.Jobs, began)
+	w.run.parked.add(ctx, w.batch.Jobs)
+	return f
+}
+
 // step takes the batch one step further, in one transaction.
 func (w *worker) step(ctx context.Context) *failure {
-	switch first := w.batch.Jobs[0]; first.State {
+	first := w.batch.Jobs[0]
+	// A leased row was checked when its turn began. Once it has been called, its result must commit.
+	if mayRun := first.State == state.Queued || first.State == state.Loaded; mayRun && w.turn == nil {
+		if p := first.Item.route.policy; p != nil && w.expire(p.expiredBefore(w.run.databaseTime())) {
+			return nil
+		}
+	}
+	switch first.State {
 	case state.Failing:
 		return w.setAside(ctx, first)
 	case state.Due:
 		return w.loadRows(ctx, first)
 	case state.Loaded:
+		if w.turn.isCalling(first) {
+			return w.callEffect(ctx, first)
+		}
 		return w.applyRows(ctx)
 	case state.FailingAgain:
 		return w.updateRow(ctx, first)
@@ -83,13 +104,22 @@ func (w *worker) failed(ctx context.Context, f *failure, took time.Duration) {
 		w.run.health.workFailed(f.err)
 	}
 	first := w.batch.Jobs[0]
-	triesBefore := first.Tries
-	w.batch.Failed(f.event(chance()), f.suspect, errors.Is(f.err, errTimeout))
+	triesBefore, event := first.Tries, f.event(chance())
+	if w.turn != nil {
+		w.turn.askBreaker(ctx, first, &event)
+	}
+	w.batch.Failed(event, f.suspect, errors.Is(f.err, errTimeout))
 	if len(w.batch.Jobs) > 1 {
 		w.in.report.rolledBack(ctx, len(w.batch.Jobs), f.err)
 	} else if first.Tries > triesBefore && !first.Verdict.Park {
 		w.in.report.retry(ctx, first, f.err, took)
 	}
+}
+
+// timeout is how long a batch's handlers have. They have one policy, as in expire.
+func (w *worker) timeout(b *batch) time.Duration {
+	timeout, _ := w.in.cfg.timeoutOf(b.Jobs[0].Item.route.policy)
+	return timeout
 }
 
 func chance() state.Chance { return state.Chance(rand.Float64()) }
@@ -111,7 +141,7 @@ func (w *worker) begin(ctx context.Context, kind lent.Kind, c *claimed, first fu
 	var trip pgx.Batch
 	first(l, &trip)
 	// The idle limit outlasts any handler that may still commit.
-	if f := w.finishBegin(ctx, l, c, l.Begin(ctx, isolation, w.in.cfg.Timeout+5*time.Second, &trip)); f != nil {
+	if f := w.finishBegin(ctx, l, c, l.Begin(ctx, isolation, w.timeout(&w.batch)+5*time.Second, &trip)); f != nil {
 		return nil, f
 	}
 	return l, nil

@@ -33,8 +33,9 @@ func (m *Message) exactParts() []*string {
 // Status is why a row is aside and what it waits for. It is zero for a message
 // that only waits for its key.
 type Status struct {
-	Attempts int
-	Reason   string
+	// Attempts counts its failures that cost one, and Tries all of them.
+	Attempts, Tries int
+	Reason          string
 	// Parked waits for an operator. Otherwise the row is due after Delay.
 	Parked bool
 	Delay  time.Duration
@@ -68,18 +69,19 @@ const (
 	//
 	// The rows are those of one key, in order. No array holds a NULL, which a session may have turned off.
 	setAsideSQL = `INSERT INTO {schema}.inbox_aside (consumer, topic, key, source, type, biz_id, occurrence, message_id, origin, exact, headers,
-			payload, event_time, attempts, reason, unprovable, parked_at, retry_at, deferred, waits_for, tally)
+			payload, event_time, attempts, reason, unprovable, parked_at, retry_at, deferred, waits_for, tally, tries, own_gate)
 		SELECT $1, $2, $3, source, type, biz_id, occurrence, message_id, origin, exact::bytea[], headers::bytea[],
 			CASE WHEN NOT tombstone THEN payload END, nullif(event_time, 'infinity'),
 			attempts, reason, unprovable, CASE WHEN parked THEN now() END, now() + delay * interval '1 microsecond',
 			reason = '' AND (deferred OR ahead.no_failure),
-			CASE WHEN n > 1 OR ahead.resting THEN 'key' WHEN ahead.counted_rows IS NULL THEN nullif($22::text, '') END,
-			coalesce(ahead.last_tally, 0) + counted
+			CASE WHEN n > 1 OR ahead.resting THEN 'key' WHEN ahead.counted_rows IS NULL THEN nullif(gate, '') END,
+			coalesce(ahead.last_tally, 0) + counted, tries, CASE WHEN starts_with(gate, '` + turnGates + `') THEN gate END
 		FROM {schema}.inbox_key_aside($1, $2, $3) AS ahead,
 			unnest($4::text[], $5::text[], $6::text[], $7::text[], $8::text[], $9::text[], $10::text[], $11::text[], $12::bytea[],
-				$13::timestamptz[], $14::bigint[], $15::text[], $16::boolean[], $17::boolean[], $18::bigint[], $19::boolean[], $20::bigint[], $21::boolean[])
+				$13::timestamptz[], $14::bigint[], $15::text[], $16::boolean[], $17::boolean[], $18::bigint[], $19::boolean[], $20::bigint[], $21::boolean[],
+				$22::text[], $23::bigint[])
 			WITH ORDINALITY AS m(source, type, biz_id, occurrence, message_id, origin, exact, headers, payload,
-				event_time, attempts, reason, unprovable, parked, delay, deferred, counted, tombstone, n)
+				event_time, attempts, reason, unprovable, parked, delay, deferred, counted, tombstone, gate, tries, n)
 		ORDER BY n`
 
 	countFailingSQL = `SELECT count(*) FROM (SELECT FROM {schema}.inbox_aside WHERE consumer = $1 AND reason <> '' AND waits_for IS NULL LIMIT $2) AS failing`
@@ -109,6 +111,7 @@ func (c *Consumer) setKeyAside(trip *pgx.Batch, rows []NewRow) {
 		attempts, delays, tallies    = make([]int64, n), make([]int64, n), make([]int64, n)
 		needForce, parked, deferred  = make([]bool, n), make([]bool, n), make([]bool, n)
 		times, tombstones            = make([]pgtype.Timestamptz, n), make([]bool, n)
+		gates, tries                 = make([]string, n), make([]int64, n)
 
 		tally int64
 	)
@@ -131,11 +134,12 @@ func (c *Consumer) setKeyAside(trip *pgx.Batch, rows []NewRow) {
 			payloads[i] = []byte{}
 		}
 		attempts[i], delays[i], tallies[i] = int64(row.Attempts), row.Delay.Microseconds(), tally
+		gates[i], tries[i] = row.Gate, int64(row.Tries)
 		needForce[i], parked[i], deferred[i] = row.NeedsForce, row.Parked, row.Deferred || i > 0 && deferred[i-1]
 	}
 	trip.Queue(c.schema.SQL(setAsideSQL), c.name, identity.Stored(rows[0].Topic), identity.Stored(rows[0].Key),
 		ids.sources, ids.types, ids.bizIDs, ids.occurrences, messageIDs, origins, exact, headers, payloads,
-		times, attempts, reasons, needForce, parked, delays, deferred, tallies, tombstones, rows[0].Gate)
+		times, attempts, reasons, needForce, parked, delays, deferred, tallies, tombstones, gates, tries)
 }
 
 // byteaArray writes a bytea[] as text, because an array cannot hold arrays of different lengths.

@@ -13,9 +13,11 @@ import (
 // It covers every consumer of a schema.
 type Operator struct{ DB operatordb.DB }
 
-// The state of the inbox_aside row a. One that waits at a gate, or for its busy key, is held and not failing.
+// The state of the inbox_aside row a. One that waits for a pause to end, for its first turn or
+// for its busy key is held and not failing. So is one that is having its turn.
 const opInboxStateSQL = `CASE WHEN a.parked_at IS NOT NULL THEN 'parked'
-	WHEN a.waits_for <> 'key' OR a.deferred AND a.reason = '' THEN 'held'
+	WHEN starts_with(a.waits_for, '` + pauseGates + `') OR (a.deferred OR a.waits_for <> 'key') AND a.reason = ''
+		OR a.lease IS NOT NULL AND a.retry_at > now() THEN 'held'
 	WHEN EXISTS (SELECT FROM {schema}.inbox_aside AS p WHERE p.consumer = a.consumer AND p.topic = a.topic AND p.key = a.key
 		AND p.seq < a.seq) THEN 'held'
 	ELSE 'retrying' END`

@@ -89,7 +89,8 @@ func (o Operator) Withdraw(ctx context.Context, sel operatordb.Selector) (int64,
 
 const opRetrySQL = `
 	WITH changed AS (
-		UPDATE {schema}.inbox_aside AS a SET parked_at = NULL, attempts = 0, retry_at = now(), forced = forced OR @force::boolean,
+		UPDATE {schema}.inbox_aside AS a SET parked_at = NULL, attempts = 0, tries = 0, forced = forced OR @force::boolean,
+			retry_at = CASE WHEN lease IS NULL THEN now() ELSE retry_at END, -- a call may still be running
 			intercepted = NULL, restarted_at = CASE WHEN parked_at IS NULL THEN restarted_at ELSE now() END
 		WHERE ` + opInBatchSQL + ` AND (NOT unprovable OR forced OR @force::boolean) AND ` + opInboxStateSQL + ` <> 'held'
 			AND (` + opInterceptMeantSQL + ` OR NOT ` + opInterceptedSQL + `) AND NOT ` + opUnstartedSQL + `

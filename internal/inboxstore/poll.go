@@ -12,14 +12,11 @@ import (
 )
 
 const (
-	// PageSize is the most due rows that one poll reads, and the most that it lets through one gate.
+	// PageSize is the most due rows that one poll reads, and the most that it lets through gates.
 	PageSize = 1000
 	// sweptKeys is how many keys with held rows a poll looks over, once a second.
 	sweptKeys = 50
 )
-
-// PauseGate names the gate at which the rows of a paused type wait.
-func PauseGate(storedType string) string { return "pause:" + storedType }
 
 // Poll is what a running consumer needs to know about once a second.
 type Poll struct {
@@ -28,6 +25,8 @@ type Poll struct {
 	NextDue time.Duration
 	// More says that a page was full, so that the next poll will find more.
 	More bool
+	// Now is the database's time.
+	Now time.Time
 	// Paused lists the paused types in order. An empty one stands for the whole consumer.
 	Paused []string
 	// Intercepts has the identities that an operator wants parked, with the reasons.
@@ -36,6 +35,9 @@ type Poll struct {
 
 // PollCursor is where the last poll left off. Its zero value is the start.
 type PollCursor struct {
+	// TakingTurns has the stored types whose turn gates the caller keeps, and polls leave alone.
+	TakingTurns []string
+
 	dueAt  time.Time
 	dueSeq int64
 	// dueUntil is when the first page was read, and ends the last. Otherwise rows that
@@ -50,23 +52,30 @@ type PollCursor struct {
 // by ctid. They skip any that is locked, so a poll never waits for a handler.
 const (
 	// Nothing that a poll writes is worth a wait for the disk or the standby.
-	pollStartSQL = `SELECT current_setting('transaction_read_only')::boolean, set_config('synchronous_commit', 'off', true),
+	pollStartSQL = `SELECT current_setting('transaction_read_only')::boolean, set_config('synchronous_commit', 'off', true), clock_timestamp(),
 		ARRAY(SELECT type FROM {schema}.inbox_pause WHERE consumer = $1 ORDER BY type),
 		(extract(epoch FROM least(now() + interval '1 hour', (SELECT retry_at FROM {schema}.inbox_aside
 			WHERE consumer = $1 AND parked_at IS NULL AND waits_for IS NULL AND retry_at > now() ORDER BY retry_at LIMIT 1)) - now()) * 1e9)::bigint`
 
-	// Lets rows through the gates that are no longer closed.
+	// Lets rows through the gates that are no longer closed: those of pauses that have ended,
+	// and the turn gates of types whose policy has gone. It jumps over the gates that the
+	// caller keeps. Their names begin with one of $3, which end in ", and # is the next character.
 	openGatesSQL = `WITH RECURSIVE gate AS (
-			SELECT '' COLLATE "C" AS name
+			SELECT '' COLLATE "C" AS name, NULL::text COLLATE "C" AS kept
 			UNION ALL
-			SELECT (SELECT waits_for FROM {schema}.inbox_aside WHERE consumer = $1 AND waits_for <> 'key' AND waits_for > gate.name ORDER BY waits_for LIMIT 1)
-			FROM gate WHERE name IS NOT NULL
+			SELECT next.waits_for, (SELECT start FROM unnest($3::text[]) AS start WHERE starts_with(next.waits_for, start)) FROM gate, LATERAL (
+				SELECT waits_for FROM {schema}.inbox_aside
+				WHERE consumer = $1 AND waits_for <> 'key' AND parked_at IS NULL AND waits_for > coalesce(left(gate.kept, -1) || '#', gate.name)
+				ORDER BY waits_for LIMIT 1) AS next
 		)
-		UPDATE {schema}.inbox_aside SET waits_for = NULL WHERE ctid = ANY (ARRAY(
+		UPDATE {schema}.inbox_aside SET waits_for = NULL, own_gate = nullif(own_gate, waits_for), lease = NULL WHERE ctid = ANY (ARRAY(
 			SELECT a.ctid FROM gate, LATERAL (
-				SELECT ctid FROM {schema}.inbox_aside WHERE consumer = $1 AND waits_for <> 'key' AND waits_for = gate.name LIMIT $2 FOR UPDATE SKIP LOCKED
+				SELECT ctid FROM {schema}.inbox_aside
+				WHERE consumer = $1 AND waits_for <> 'key' AND parked_at IS NULL AND waits_for = gate.name AND retry_at <= now() LIMIT $2 FOR UPDATE SKIP LOCKED
 			) AS a
-			WHERE gate.name <> '' AND gate.name <> ALL (ARRAY(SELECT 'pause:' || type FROM {schema}.inbox_pause WHERE consumer = $1))))`
+			WHERE gate.name <> '' AND gate.kept IS NULL
+				AND gate.name <> ALL (ARRAY(SELECT '` + pauseGates + `' || type FROM {schema}.inbox_pause WHERE consumer = $1))
+			LIMIT $2))`
 
 	// A row can be left waiting for a key that has no older row: if it was stored or
 	// marked while another transaction was deleting that row, the trigger did not see
@@ -135,7 +144,7 @@ func (c *Consumer) Poll(ctx context.Context, cursor *PollCursor, wantDue bool, r
 	trip := indexedTrip()
 	trip.Queue(c.schema.SQL(pollStartSQL), c.name).QueryRow(func(row pgx.Row) error {
 		var readOnly bool
-		if err := row.Scan(&readOnly, nil, &p.Paused, (*int64)(&p.NextDue)); err != nil || !readOnly {
+		if err := row.Scan(&readOnly, nil, &p.Now, &p.Paused, (*int64)(&p.NextDue)); err != nil || !readOnly {
 			return err
 		}
 		return session.ErrReadOnly
@@ -159,7 +168,11 @@ func (c *Consumer) Poll(ctx context.Context, cursor *PollCursor, wantDue bool, r
 }
 
 func (c *Consumer) queueDue(trip *pgx.Batch, cursor *PollCursor, p *Poll) {
-	trip.Queue(c.schema.SQL(openGatesSQL), c.name, PageSize).Exec(func(tag pgconn.CommandTag) error {
+	kept := []string{}
+	for _, typ := range cursor.TakingTurns {
+		kept = append(kept, TurnGate(typ, ""))
+	}
+	trip.Queue(c.schema.SQL(openGatesSQL), c.name, PageSize, kept).Exec(func(tag pgconn.CommandTag) error {
 		p.More = tag.RowsAffected() >= PageSize
 		return nil
 	})

@@ -43,7 +43,7 @@ ALTER TABLE {schema}.inbox_aside ADD COLUMN deferred boolean, ADD COLUMN waits_f
 -- does not grow with them.
 CREATE INDEX inbox_aside_due ON {schema}.inbox_aside (consumer, retry_at, seq) WHERE parked_at IS NULL AND waits_for IS NULL;
 CREATE INDEX inbox_aside_behind ON {schema}.inbox_aside (consumer, topic, key) WHERE waits_for = 'key';
-CREATE INDEX inbox_aside_gated ON {schema}.inbox_aside (consumer, waits_for) WHERE waits_for <> 'key';
+CREATE INDEX inbox_aside_gated ON {schema}.inbox_aside (consumer, waits_for, retry_at, seq) WHERE waits_for <> 'key' AND parked_at IS NULL;
 CREATE INDEX inbox_aside_failing ON {schema}.inbox_aside (consumer) WHERE reason <> '' AND waits_for IS NULL;
 -- Deleted rows stay in the indexes until a vacuum, and each look at their key passes over them.
 ALTER TABLE {schema}.inbox_aside SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
@@ -108,8 +108,9 @@ CREATE INDEX inbox_aside_reprocessed ON {schema}.inbox_aside ((ARRAY[consumer, t
 -- Takes a key's oldest rows out of inbox_aside, for the caller to apply in the same
 -- transaction. False means that one has changed, that someone else has it, or that they
 -- are no longer the oldest. The caller must then roll back, and must not try later rows.
+-- A row that the caller has leased is its own for as long as it has that lease.
 -- +goose StatementBegin
-CREATE FUNCTION {schema}.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[])
+CREATE FUNCTION {schema}.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[], with_lease bigint DEFAULT 0)
 RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -119,9 +120,15 @@ DECLARE
 BEGIN
     -- One by one, so that an instance that loses the first row locks none of the winner's.
     FOR i IN 1 .. cardinality(seqs) LOOP
-        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at, a.origin INTO one FROM {schema}.inbox_aside AS a
-        WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
-        IF NOT FOUND OR one.attempts <> after_attempts[i] OR one.parked_at IS NOT NULL OR one.retry_at > now() THEN
+        IF with_lease = 0 THEN
+            SELECT a.ctid AS place, a.parked_at, a.origin, a.attempts = after_attempts[i] AND a.retry_at <= now() AS ours INTO one
+            FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
+        ELSE
+            -- This waits for a lock, such as a renewal's, since giving up would throw a call's result away.
+            SELECT a.ctid AS place, a.parked_at, a.origin, true AS ours INTO one FROM {schema}.inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) AND a.lease + 0 = with_lease FOR UPDATE;
+        END IF;
+        IF NOT FOUND OR NOT one.ours OR one.parked_at IS NOT NULL THEN
             RETURN false;
         END IF;
         locked := array_append(locked, one.place);

@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/pgonce/pgonce/inbox/internal/state"
@@ -19,9 +20,15 @@ type Batch[T any] struct {
 	taken   int // how many jobs it had then
 }
 
+// Alone returns a batch of one job that no scheduler has.
+func Alone[T any](j *Job[T], policy state.Policy) Batch[T] {
+	j.queue = &Queue[T]{}
+	return Batch[T]{Jobs: []*Job[T]{j}, policy: &policy}
+}
+
 // Tell passes an event to one job.
 func (b *Batch[T]) Tell(j *Job[T], event state.Event) {
-	j.Progress = state.Next(j.Progress, event, b.policy)
+	j.Progress = state.Next(j.Progress, event, cmp.Or(j.Policy, b.policy))
 }
 
 func (b *Batch[T]) tellAll(event state.Event) {

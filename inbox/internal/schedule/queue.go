@@ -13,6 +13,8 @@ type Job[T any] struct {
 	Item T
 	// Class says which jobs it may share a transaction with.
 	Class *Class[T]
+	// Policy, if set, takes the place of the scheduler's.
+	Policy *state.Policy
 	// Tenant is the same for all jobs whose handlers share a transaction.
 	Tenant string
 	// Delivery ends when the source no longer owns the message, as after a

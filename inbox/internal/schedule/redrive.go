@@ -21,10 +21,8 @@ type redrives struct {
 	workers, mostWorkers int
 }
 
-// newRedrives keeps a quarter of the workers for new messages, and one of two or three.
-func newRedrives(workers int) redrives {
-	return redrives{mostWorkers: max(1, workers-max(1, workers/4))}
-}
+// WorkersForRows keeps a quarter of the workers for new messages, and one of two or three.
+func WorkersForRows(workers int) int { return max(1, workers-max(1, workers/4)) }
 
 func (r *redrives) mayRun() bool  { return r.workers < r.mostWorkers }
 func (r *redrives) mayLoad() bool { return r.mayRun() && r.loadedKeys < mostLoadedKeys }

@@ -40,7 +40,7 @@ type Class[T any] struct {
 
 // New returns a scheduler for a number of workers, whose jobs follow policy.
 func New[T any](policy state.Policy, workers int) *Scheduler[T] {
-	s := &Scheduler[T]{policy: policy, queues: map[Key]*Queue[T]{}, redrives: newRedrives(workers)}
+	s := &Scheduler[T]{policy: policy, queues: map[Key]*Queue[T]{}, redrives: redrives{mostWorkers: WorkersForRows(workers)}}
 	s.failing, s.deferring, s.due, s.loaded = s.NewClass(1), s.NewClass(mostDeferred), s.NewClass(1), s.NewClass(1)
 	return s
 }

@@ -51,8 +51,8 @@ type (
 
 	// RowRead says that a row of the key is due, like all before it, and has been read.
 	RowRead struct {
-		Attempts int
-		Forced   bool
+		Attempts, Failures int
+		Forced             bool
 	}
 
 	// RowGone says that the key has no row that is due, or that someone else has changed it.
@@ -93,6 +93,11 @@ func (RowGone) event()      {}
 func (Committed) event()    {}
 func (RolledBack) event()   {}
 func (Failed) event()       {}
+
+// CostsAttempt reports whether the failure is of the kind that a message pays for, if it was alone.
+func (e Failed) CostsAttempt() bool {
+	return e.Cause == Handler && (e.RetryAfter == nil || e.Permanent)
+}
 
 // Chance is a random number from 0 to 1. It spreads out the waits of messages that fail together.
 type Chance float64

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -47,6 +48,7 @@ func (p *Progress) failed(e Failed, policy *Policy) {
 	case e.Cause == ServerTrouble:
 		// It may be this message alone that fills the disk, or that writes to
 		// some other, read-only server. In a true outage it cannot be set aside either.
+		p.Failures++
 		if p.Tries++; p.Tries >= quickTries {
 			p.sendAside(Verdict{Reason: e.Reason, Delay: 2 * quickWait})
 		}
@@ -60,6 +62,7 @@ func (p *Progress) failed(e Failed, policy *Policy) {
 // Conflict and ServerTrouble do not come here, so they never park a message.
 func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 	p.Tries++
+	p.Failures++
 	var delay time.Duration
 	if e.RetryAfter != nil && !e.Permanent {
 		delay = max(*e.RetryAfter, minDelay)
@@ -68,7 +71,7 @@ func (p *Progress) handlerFailed(e Failed, policy *Policy) {
 			p.sendAside(Verdict{Reason: e.Reason, Park: true, byHandler: true, hopeless: e.Permanent})
 			return
 		}
-		delay = backOff(policy.RetryDelay, 3, p.Attempts, max(maxDelay, policy.RetryDelay), e.Chance)
+		delay = backOff(policy.RetryDelay, 3, p.Attempts, cmp.Or(policy.MaxRetryDelay, max(maxDelay, policy.RetryDelay)), e.Chance)
 	}
 	if p.Tries < quickTries && delay <= quickWait && !policy.NoQuickTries {
 		p.Wait = delay

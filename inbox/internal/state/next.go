@@ -57,7 +57,7 @@ func Next(p Progress, event Event, policy *Policy) Progress {
 		p.refused(e)
 	case RowRead:
 		// A row's waits are kept in PostgreSQL, where other instances see them, so it gets no quick tries.
-		p = Progress{State: Loaded, Attempts: e.Attempts, forced: e.Forced, Tries: quickTries}
+		p = Progress{State: Loaded, Attempts: e.Attempts, Failures: e.Failures, forced: e.Forced, Tries: quickTries}
 		if e.Attempts > 0 {
 			p.ShareLimit = 1
 		}

@@ -6,7 +6,7 @@
 // The rule goes in failure.go, where a Verdict with Park set parks the message.
 // What the rule needs comes from outside:
 //
-//   - A setting is a field of inbox.Config, which newRun in inbox/run.go copies to [Policy].
+//   - A setting is a field of inbox.Config or inbox.Policy, which inbox/policy.go copies to [Policy].
 //   - The time and random numbers are fields of an event, as in [TooManyKeys], since
 //     this package reads no clock. inbox/failure.go makes the [Failed] event.
 //   - A [Progress] ends when its message goes to inbox_aside, and each retry from
@@ -18,8 +18,9 @@
 //
 // A message that may not run yet waits in memory if that is brief (Progress.Wait),
 // and otherwise in inbox_aside: until a time (Verdict.Delay), or until a gate opens
-// ([NotYet]). A pause is a gate. Another kind needs a name from the function that
-// inbox/pause.go gives the scheduler, and a condition in inboxstore's openGatesSQL.
+// ([NotYet]). A pause is a gate, and so is a type's turn under its limits and its
+// breaker. gateOf in inbox/pause.go names a message's gate. Another limit belongs in
+// the SQL function inbox_admit, and another kind of gate in inboxstore's openGatesSQL.
 package state
 
 import "time"
@@ -99,6 +100,8 @@ type Progress struct {
 	// counts its handler's failures in this process, also those that cost no
 	// attempt, but not conflicts. For a row of inbox_aside it starts at quickTries.
 	Attempts, Tries int
+	// Failures counts all that Tries does, since the message first arrived.
+	Failures int
 
 	conflicts, disconnects int
 	forced                 bool // an operator accepts the risk of applying it twice
@@ -144,10 +147,12 @@ const (
 	MaxFailingKeys
 )
 
-// Policy has the settings of inbox.Config that transitions depend on.
+// Policy has the settings of inbox.Config and inbox.Policy that transitions depend on.
 type Policy struct {
-	MaxAttempts    int
-	RetryDelay     time.Duration
+	MaxAttempts int
+	RetryDelay  time.Duration
+	// MaxRetryDelay is zero for the default.
+	MaxRetryDelay  time.Duration
 	MaxHeldPerKey  int
 	ParkMismatches bool
 	// NoQuickTries has every retry wait in inbox_aside, where a test can move its time.
