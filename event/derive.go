@@ -35,8 +35,12 @@ func deriveIdentity(call *handling.Call, e *outbox.Event) error {
 	// Only events that are alike in all of this are told apart by their order, so a
 	// handler may take keys in any order, as it does when it ranges over a map.
 	alike := join(e.Tenant, e.Topic, e.Type, e.Key, e.BizID)
-	cause := call.Identity
-	sum := sha256.Sum256([]byte(join(call.Consumer, cause.Source, cause.Type, cause.BizID, cause.Occurrence, alike, strconv.Itoa(call.Next(alike)))))
+	cause, ordinal := call.Identity, strconv.Itoa(call.Next(alike))
+	if call.BeforeCommit {
+		// An effect's call can hand an event to its commit, whose own first event is number 0 too.
+		ordinal = "call " + ordinal
+	}
+	sum := sha256.Sum256([]byte(join(call.Consumer, cause.Source, cause.Type, cause.BizID, cause.Occurrence, alike, ordinal)))
 	derived := hex.EncodeToString(sum[:16])
 
 	e.BizID = cmp.Or(e.BizID, derived)

@@ -103,6 +103,21 @@ func ExampleKind_Cancel() {
 	fmt.Println(inTime)
 }
 
+// charge stands for a payment provider's client.
+var charge func(ctx context.Context, idempotencyKey string, cents int64) (receipt string, err error)
+
+func ExampleEffect() {
+	event.Effect(in, InvoiceDue,
+		func(ctx context.Context, m inbox.Message, o Order) (receipt string, err error) {
+			return charge(ctx, m.IdempotencyKey("billing/charge"), o.Cents)
+		},
+		func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o Order, receipt string) error {
+			_, err := tx.Exec(ctx, `INSERT INTO payments VALUES ($1, $2)`, o.ID, receipt)
+			return err
+		})
+	in.SetPolicy(InvoiceDue.Type(), inbox.Policy{Timeout: 5 * time.Second, PerSecond: 20})
+}
+
 func ExampleSendOption() {
 	inEurope := func(e *outbox.Event) { e.Headers = map[string]string{"region": "eu"} }
 	if _, err := OrderPlaced.Enqueue(ctx, tx, box, order, inEurope); err != nil {

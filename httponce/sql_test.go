@@ -80,7 +80,7 @@ func TestWhatCommitsWithSQL(t *testing.T) {
 		{"a setting", run(`SET LOCAL search_path = nowhere`), 201},
 		{"rows left open", func(_ http.ResponseWriter, r *http.Request, tx *sql.Tx) {
 			kept = tx
-			rows, err := tx.QueryContext(r.Context(), `SELECT generate_series(1, 10000)`)
+			rows, err := tx.QueryContext(r.Context(), `SELECT generate_series(1, 10000)`) //nolint:sqlclosecheck // The guard must close them.
 			assert.True(t, err == nil && rows.Next() && rows.Err() == nil)
 		}, 201},
 	} {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox/internal/payload"
 	"github.com/pgonce/pgonce/internal/detach"
+	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/lent"
 )
 
@@ -60,7 +61,9 @@ func (w *worker) callEffect(ctx context.Context, j *job) *failure {
 	spanCtx := report.startSpan(callCtx, []Message{m})
 	called, err := detach.Call(callCtx, abandonAfter, func() (commitResult, error) {
 		defer report.announce(spanCtx, []Message{m})()
-		return call(handlerContext(spanCtx, w.in.cfg.Consumer, &m), &m)
+		ctx := handlerContext(spanCtx, w.in.cfg.Consumer, &m)
+		handling.From(ctx).BeforeCommit = true
+		return call(ctx, &m)
 	})
 	var f *failure
 	switch {

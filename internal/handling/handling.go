@@ -27,6 +27,9 @@ type Call struct {
 	// Batch says that this is a batch handler that has named no cause. Of the
 	// message, only Tenant is set then.
 	Batch bool
+	// BeforeCommit says that this is an effect's call. Its commit has a Call of
+	// its own, which counts from 0 again.
+	BeforeCommit bool
 
 	mu     sync.Mutex
 	counts map[string]int
