@@ -99,6 +99,11 @@ type Admin struct {
 	groups map[string]string
 	log    *slog.Logger
 	silent *silences
+
+	// For one of a Fleet's outboxes, choice ends each command of a verdict, and
+	// sharedBrokerError stands in for asking the broker whether it is up.
+	choice            string
+	sharedBrokerError func() string
 }
 
 // New checks cfg. It does not touch the database.

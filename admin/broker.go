@@ -51,6 +51,9 @@ func withBrokerTimeout(ctx context.Context) (context.Context, context.CancelFunc
 
 // brokerError says why no broker answers. It is empty if one does, or none is given.
 func (a *Admin) brokerError(ctx context.Context) string {
+	if a.sharedBrokerError != nil {
+		return "" // The fleet reports it, once.
+	}
 	ctx, cancel := withBrokerTimeout(ctx)
 	defer cancel()
 	var err error
@@ -86,6 +89,10 @@ func (a *Admin) addLag(ctx context.Context, c *ConsumerStatus) {
 		if a.other.Name != "" {
 			c.LagUnknown = notKafka
 		}
+		return
+	}
+	if a.sharedBrokerError != nil && a.sharedBrokerError() != "" {
+		c.LagUnknown = a.sharedBrokerError()
 		return
 	}
 	lags, err := a.lags(ctx, c.Name, c.Topics)

@@ -32,6 +32,17 @@ func (a *Admin) Observe(provider metric.MeterProvider) (stop func() error, err e
 }
 
 func observe(provider metric.MeterProvider, withBroker bool, read func(context.Context) (Status, error)) (stop func() error, err error) {
+	return observeEach(provider, withBroker, func(ctx context.Context, o metric.Observer, report reporter) {
+		s, err := read(ctx)
+		report(o, s, err, true)
+	})
+}
+
+// reporter observes the gauges of one status, as it was read with err.
+type reporter func(o metric.Observer, s Status, err error, withOutbox bool)
+
+// observeEach has collect called whenever the gauges are collected.
+func observeEach(provider metric.MeterProvider, withBroker bool, collect func(context.Context, metric.Observer, reporter)) (stop func() error, err error) {
 	meter := telemetry.Meter(provider, "admin")
 	var all []metric.Observable
 	gauge := func(name, unit, description string) metric.Float64Observable {
@@ -68,20 +79,21 @@ func observe(provider metric.MeterProvider, withBroker bool, read func(context.C
 	if err != nil {
 		return nil, err
 	}
-	registration, err := meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
-		s, err := read(ctx)
+	report := func(o metric.Observer, s Status, err error, withOutbox bool) {
 		o.ObserveFloat64(up, oneIf(err == nil))
 		if failed(err) {
-			return nil
+			return
 		}
-		o.ObserveFloat64(backlog, float64(s.Pending))
-		o.ObserveFloat64(oldest, s.OldestPendingSeconds)
-		o.ObserveFloat64(scheduled, float64(s.Scheduled))
-		o.ObserveFloat64(parked, float64(s.Parked))
-		o.ObserveFloat64(held, float64(s.Held))
-		o.ObserveFloat64(gaps, float64(s.Gaps))
-		o.ObserveFloat64(oldestGap, s.OldestGapSeconds)
-		o.ObserveFloat64(leased, oneIf(s.ActiveRelay != ""))
+		if withOutbox {
+			o.ObserveFloat64(backlog, float64(s.Pending))
+			o.ObserveFloat64(oldest, s.OldestPendingSeconds)
+			o.ObserveFloat64(scheduled, float64(s.Scheduled))
+			o.ObserveFloat64(parked, float64(s.Parked))
+			o.ObserveFloat64(held, float64(s.Held))
+			o.ObserveFloat64(gaps, float64(s.Gaps))
+			o.ObserveFloat64(oldestGap, s.OldestGapSeconds)
+			o.ObserveFloat64(leased, oneIf(s.ActiveRelay != ""))
+		}
 		for _, c := range s.Consumers {
 			name := metric.WithAttributes(attribute.String("consumer", c.Name))
 			o.ObserveFloat64(inboxParked, float64(c.Parked), name)
@@ -115,6 +127,9 @@ func observe(provider metric.MeterProvider, withBroker bool, read func(context.C
 			}
 			o.ObserveFloat64(anomalies[series.kind], float64(count), metric.WithAttributes(labels...))
 		}
+	}
+	registration, err := meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
+		collect(ctx, o, report)
 		return nil
 	}, all...)
 	if err != nil {

@@ -36,7 +36,9 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 	})
 	asking.Wait()
 
-	s = answers[0].value.Status
+	if a.own.Pool != nil { // What a Fleet's outboxes share has no outbox of its own.
+		s, err = answers[0].value.Status, answers[0].err
+	}
 	s.OtherBroker = a.other.Name
 	s.Database, s.Schema, s.BrokerError = a.own.Database, string(a.own.Schema), brokerError
 	s.Unreadable, s.Consumers, s.Anomalies = []Unreadable{}, []ConsumerStatus{}, []AnomalyGroup{}
@@ -44,12 +46,12 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 	for i, d := range answers {
 		s.Sagas = append(s.Sagas, d.value.Sagas...)
 		if db := a.stores[i]; d.err != nil {
-			s.Unreadable = append(s.Unreadable, Unreadable{db.Database, string(db.Schema), i == 0, safe.Text(d.err.Error(), maxErrorBytes)})
+			s.Unreadable = append(s.Unreadable, Unreadable{db.Database, string(db.Schema), db == a.own, safe.Text(d.err.Error(), maxErrorBytes)})
 		}
 		s.Consumers, s.Anomalies, cost = append(s.Consumers, d.value.Consumers...), append(s.Anomalies, d.value.Anomalies...), max(cost, d.value.cost)
 	}
-	s.Verdict = judge(s, time.Now())
-	if err = answers[0].err; err == nil {
+	s.Verdict = a.judge(s)
+	if err == nil {
 		_, err = sortOut(answers)
 	}
 	return s, cost, err

@@ -28,6 +28,7 @@ type Verdict struct {
 type Problem struct {
 	// Kind is one of:
 	//   - "database", "broker", "lag_unknown": it cannot be read;
+	//   - "no_outbox": a pattern of a [Fleet] matches none;
 	//   - "no_relay", "relay_frozen": no relay has the lease, or it has stopped renewing it;
 	//   - "cannot_publish": the relay has been unable to reach a broker, topic or partition for 5 seconds;
 	//   - "outbox_stalled": an event has been due for over a minute;
@@ -43,6 +44,9 @@ type Problem struct {
 	Kind string `json:"kind"`
 	// Severity is "critical" where messages are lost or none flow, and else "warning".
 	Severity string `json:"severity"`
+	// Database and Schema are set only in the verdict of a [Fleet].
+	Database string `json:"database,omitempty"`
+	Schema   string `json:"schema,omitempty"`
 	// Consumer is empty for a problem of the outbox, a database or the broker.
 	Consumer string `json:"consumer,omitempty"`
 	Summary  string `json:"summary"`
@@ -118,8 +122,22 @@ func judge(s Status, now time.Time) Verdict {
 	}
 	j.sagas()
 	j.anomalies()
-	slices.SortStableFunc(j.problems, func(a, b Problem) int { return cmp.Compare(a.Severity, b.Severity) }) // "critical" sorts first
-	switch v.Problems = j.problems; len(v.Problems) {
+	return v.with(j.problems)
+}
+
+// judge is the function judge, with commands that choose this Admin's outbox.
+func (a *Admin) judge(s Status) Verdict {
+	v := judge(s, time.Now())
+	for i := range v.Problems {
+		v.Problems[i].Command += a.choice
+	}
+	return v
+}
+
+// with completes a verdict that has only Unchecked.
+func (v Verdict) with(problems []Problem) Verdict {
+	slices.SortStableFunc(problems, func(a, b Problem) int { return cmp.Compare(a.Severity, b.Severity) }) // "critical" sorts first
+	switch v.Problems = append([]Problem{}, problems...); len(v.Problems) {
 	case 0:
 		v.OK, v.Summary = true, "Nothing needs a person."
 	case 1:

@@ -8,12 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgerrcode"
-
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
-	"github.com/pgonce/pgonce/internal/session"
 )
 
 // member is the relay of one outbox in a fleet. It runs the same terms as a single
@@ -98,10 +95,8 @@ func (m *member) fail(err error) {
 	m.lastFailure = err.Error()
 }
 
-func isLocked(err error) bool { return session.Code(err) == pgerrcode.LockNotAvailable }
-
 func explainLook(err error) error {
-	if isLocked(err) {
+	if outboxstore.IsLocked(err) {
 		return outboxstore.Locked(err)
 	}
 	return err
@@ -175,7 +170,7 @@ func (m *member) followLooks(ctx context.Context, t *term) (heir string, err err
 	for unlocked := time.Now(); receive(ctx, m.looked); {
 		look := m.look()
 		switch {
-		case isLocked(look.Err) && time.Since(unlocked) < m.leaseTime:
+		case outboxstore.IsLocked(look.Err) && time.Since(unlocked) < m.leaseTime:
 			continue // A look gives up on a lock at once, and most locks are brief.
 		case look.Err != nil:
 			return "", explainLook(look.Err)

@@ -45,17 +45,25 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-type dashboard struct {
-	admin *admin.Admin
-	// outboxes has that of admin first.
-	outboxes         []admin.Outbox
+// common is what the dashboards of a fleet's outboxes share.
+type common struct {
 	access           access
-	monitor          *monitor
+	sources          []*source
 	pages            pages
 	log              *slog.Logger
 	lookups, actions slots
-	repeats          *repeats
-	mux              *http.ServeMux
+}
+
+type dashboard struct {
+	common
+	admin *admin.Admin
+	// outboxes has that of admin first.
+	outboxes []admin.Outbox
+	// inFleet says that the list of all outboxes is three levels up.
+	inFleet bool
+	monitor *monitor
+	repeats *repeats
+	mux     *http.ServeMux
 }
 
 // New checks cfg and returns the dashboard. It starts no goroutine. Every link
@@ -64,6 +72,14 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 	if a == nil {
 		return nil, errors.New("dashboard: the Admin is nil: pass one from admin.New")
 	}
+	shared, err := newCommon(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return shared.guard(shared.dashboardOf(a).mux), nil
+}
+
+func newCommon(cfg Config) (*common, error) {
 	access, err := newAccess(cfg.Token, cfg.Hosts)
 	if err != nil {
 		return nil, err
@@ -76,11 +92,14 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
+	return &common{access, sources, pages, cmp.Or(cfg.Logger, slog.Default()), make(slots, atOnce), make(slots, atOnce)}, nil
+}
+
+func (c *common) dashboardOf(a *admin.Admin) *dashboard {
 	outboxes := a.Outboxes()
-	d := &dashboard{
-		admin: a, outboxes: outboxes, access: access, monitor: &monitor{outboxes: outboxes, sources: sources}, pages: pages,
-		log: cmp.Or(cfg.Logger, slog.Default()), lookups: make(slots, atOnce), actions: make(slots, atOnce),
-		repeats: newRepeats(), mux: http.NewServeMux(),
+	d := &dashboard{common: *c, admin: a, outboxes: outboxes, monitor: &monitor{outboxes: outboxes}, repeats: newRepeats(), mux: http.NewServeMux()}
+	for _, s := range c.sources { // Each monitor keeps its own last counts.
+		d.monitor.sources = append(d.monitor.sources, new(*s))
 	}
 	d.mux.HandleFunc("GET /{$}", d.overview)
 	d.page("counts", d.exactCounts)
@@ -104,13 +123,20 @@ func New(a *admin.Admin, cfg Config) (http.Handler, error) {
 	d.action("resume", d.resume, d.consumer)
 	d.action("reprocess", d.reprocess, d.reprocessDryRun)
 	d.action("erase", d.erase, d.eraseDryRun)
-	d.mux.HandleFunc("GET /assets/{name}", func(w http.ResponseWriter, r *http.Request) {
-		http.ServeFileFS(w, r, files, "assets/"+r.PathValue("name"))
-	})
-	return d, nil
+	d.mux.HandleFunc("GET /assets/{name}", serveAsset)
+	return d
 }
 
-func (d *dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func serveAsset(w http.ResponseWriter, r *http.Request) {
+	http.ServeFileFS(w, r, files, "assets/"+r.PathValue("name"))
+}
+
+// guard passes the requests that are admitted on to routes.
+func (c *common) guard(routes http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { c.serve(routes, w, r) })
+}
+
+func (c *common) serve(routes http.Handler, w http.ResponseWriter, r *http.Request) {
 	header := w.Header()
 	header.Set("Content-Security-Policy", policy)
 	header.Set("X-Content-Type-Options", "nosniff")
@@ -118,12 +144,12 @@ func (d *dashboard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	header.Set("Cache-Control", "no-store")
 	// With no-referrer, a browser would send our own forms with the origin "null".
 	header.Set("Referrer-Policy", "same-origin")
-	if !d.access.admit(w, r) {
+	if !c.access.admit(w, r) {
 		return
 	}
 	r = r.Clone(r.Context())
 	// The prefix may have been stripped with its last slash.
 	r.URL.Path, r.URL.RawPath = "/"+strings.TrimPrefix(r.URL.Path, "/"), ""
 	r.Body = http.MaxBytesReader(w, r.Body, maxForm)
-	d.mux.ServeHTTP(w, r)
+	routes.ServeHTTP(w, r)
 }

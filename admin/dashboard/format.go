@@ -2,6 +2,7 @@ package dashboard
 
 import (
 	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"html/template"
 	"math"
@@ -64,9 +65,11 @@ func counted(n int64, name string, estimated []string) string {
 
 // htmlID names an element after what it shows, so that a refresh can tell a row that
 // has moved from one that has changed.
-func htmlID(parts ...any) string {
+func htmlID(parts ...any) string { return "row-" + shortHash(parts...) }
+
+func shortHash(parts ...any) string {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%#v", parts))
-	return fmt.Sprintf("row-%x", sum[:8])
+	return hex.EncodeToString(sum[:8])
 }
 
 // text makes invisible characters visible, such as those that reverse what

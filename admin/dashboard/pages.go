@@ -40,6 +40,8 @@ type view struct {
 	Form url.Values
 	// Outboxes has the dashboard's own first.
 	Outboxes []admin.Outbox
+	// InFleet says that there is a list of all outboxes.
+	InFleet bool
 	// Once goes into each form that acts: see repeats.
 	Once string
 }
@@ -91,7 +93,7 @@ func (d *dashboard) show(w http.ResponseWriter, r *http.Request, a answer, err e
 		w.WriteHeader(http.StatusSeeOther)
 		return
 	}
-	v, status := view{Page: a.page, Data: a.data, Form: r.Form, Outboxes: d.outboxes, Once: rand.Text()}, http.StatusOK
+	v, status := view{Page: a.page, Data: a.data, Form: r.Form, Outboxes: d.outboxes, InFleet: d.inFleet, Once: rand.Text()}, http.StatusOK
 	if v.Page == "" {
 		v.Page = "problem"
 	}

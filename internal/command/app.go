@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 
@@ -28,6 +29,7 @@ type app struct {
 	databaseURL, schema string
 	passwordFile        string
 	json                bool
+	outboxes            outboxFlags
 
 	pools      []*pgxpool.Pool
 	publishers []Publisher
@@ -39,10 +41,14 @@ func (a *app) bindCommon(flags *pflag.FlagSet) {
 	flags.StringVar(&a.schema, "schema", schema.Default, "the schema of pgonce's tables")
 	flags.BoolVar(&a.json, "json", false, "write JSON")
 	flagenv.Bind(flags, "database-url", "DATABASE_URL", "database-password-file", "DATABASE_PASSWORD_FILE", "schema", "PGONCE_SCHEMA", "json", "PGONCE_JSON")
+	a.outboxes.bind(flags)
 }
 
 // openDatabase returns a new pool on the outbox's database.
 func (a *app) openDatabase(ctx context.Context) (*pgxpool.Pool, schema.Name, error) {
+	if err := a.requireOne(); err != nil {
+		return nil, "", err
+	}
 	name, err := schema.Parse(a.schema)
 	if err != nil {
 		return nil, "", mistake("--schema or PGONCE_SCHEMA: %w", err)
@@ -54,14 +60,17 @@ func (a *app) openDatabase(ctx context.Context) (*pgxpool.Pool, schema.Name, err
 	return pool, name, nil
 }
 
-func (a *app) open(ctx context.Context, url string) (*pgxpool.Pool, error) {
+func (a *app) open(ctx context.Context, url string, adjust ...func(*pgxpool.Config)) (*pgxpool.Pool, error) {
 	cfg, err := service.DatabaseConfig(url, "pgonce-relay")
 	// A consumer's database may be another team's server, which must not be sent this password.
-	if err == nil && a.passwordFile != "" && strings.TrimSpace(url) == strings.TrimSpace(a.databaseURL) {
+	if err == nil && a.passwordFile != "" && a.isOutboxURL(url) {
 		err = service.UsePasswordFile(cfg, a.passwordFile)
 	}
 	if err != nil {
 		return nil, err
+	}
+	for _, change := range adjust {
+		change(cfg)
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, cfg)
 	if err == nil {
@@ -103,46 +112,57 @@ func (a *app) openAdmin(ctx context.Context, s *connectionFlags) (*admin.Admin, 
 	if err != nil {
 		return nil, err
 	}
-	cfg := admin.Config{Schema: string(name), Groups: map[string]string{}, Logger: s.log}
-	consumerSchema, err := schema.Parse(cmp.Or(s.consumerSchema, a.schema))
+	cfg, err := a.adminConfig(ctx, s, schema.Patterns{string(name)})
 	if err != nil {
-		return nil, mistake("--consumer-schema or PGONCE_CONSUMER_SCHEMA: %w", err)
+		return nil, err
+	}
+	cfg.Schema = string(name)
+	return admin.New(pool, cfg)
+}
+
+// adminConfig opens the consumers' databases. own has the schemas of the outboxes, whose inboxes need no listing.
+func (a *app) adminConfig(ctx context.Context, s *connectionFlags, own schema.Patterns) (admin.Config, error) {
+	cfg := admin.Config{Groups: map[string]string{}, Logger: s.log}
+	sameSchema := own[0]
+	if a.outboxes.schemas != "" { // A tenant's name says nothing about a consumer's schema.
+		sameSchema = schema.Default
+	}
+	consumerSchema, err := schema.Parse(cmp.Or(s.consumerSchema, sameSchema))
+	if err != nil {
+		return cfg, mistake("--consumer-schema or PGONCE_CONSUMER_SCHEMA: %w", err)
 	}
 	urls := s.consumerURLs
-	if len(urls) == 0 {
-		urls = []string{a.databaseURL}
+	if len(urls) == 0 && s.consumerSchema != "" {
+		urls = append(slices.Sorted(maps.Values(a.outboxes.urls)), a.databaseURL)
 	}
 	var seen []string
-	if consumerSchema == name {
-		seen = append(seen, strings.TrimSpace(a.databaseURL))
-	}
 	for i, url := range urls {
-		if url = strings.TrimSpace(url); slices.Contains(seen, url) || url == "" {
+		if url = strings.TrimSpace(url); slices.Contains(seen, url) || url == "" || a.isOutboxURL(url) && own.Match(string(consumerSchema)) {
 			continue
 		}
 		seen = append(seen, url)
 		consumerPool, err := a.open(ctx, url)
 		if err != nil {
-			return nil, mistake("consumer database %d: %w", i+1, err)
+			return cfg, mistake("consumer database %d: %w", i+1, err)
 		}
 		cfg.Consumers = append(cfg.Consumers, admin.Database{Pool: consumerPool, Schema: string(consumerSchema)})
 	}
 	for _, pair := range s.groups {
 		consumer, group, _ := strings.Cut(pair, "=")
 		if consumer, group = strings.TrimSpace(consumer), strings.TrimSpace(group); consumer == "" || group == "" {
-			return nil, mistake("--group or PGONCE_GROUPS has %.80q: give CONSUMER=GROUP", pair)
+			return cfg, mistake("--group or PGONCE_GROUPS has %.80q: give CONSUMER=GROUP", pair)
 		}
 		cfg.Groups[consumer] = group
 	}
 	if flags, ok := s.broker.(kafkaFlags); ok && flags.Given() {
 		kafkaConfig, err := flags.Config(a.getenv)
 		if err != nil {
-			return nil, mistake("%w", err)
+			return cfg, mistake("%w", err)
 		}
 		kafkaConfig.Logger = s.log
 		cfg.Kafka = &kafkaConfig
 	} else if cfg.OtherBroker, err = a.otherBroker(s); err != nil {
-		return nil, err
+		return cfg, err
 	}
-	return admin.New(pool, cfg)
+	return cfg, nil
 }

@@ -97,7 +97,7 @@ func (a *app) rootCommand() *cobra.Command {
 			if err := flagenv.Read(cmd.Flags(), a.getenv); err != nil {
 				return mistake("%w", err)
 			}
-			return nil
+			return a.chooseOutboxes(cmd.Flags())
 		},
 	}
 	root.SetFlagErrorFunc(a.broker.explainFlag)

@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/internal/flagenv"
 )
@@ -31,12 +30,12 @@ func (o *dashboardOptions) bind(flags *pflag.FlagSet) {
 }
 
 // handler returns what to serve at / on addr. token is the value of ADMIN_TOKEN.
-func (o *dashboardOptions) handler(operations *admin.Admin, addr net.Addr, token string, log *slog.Logger) (http.Handler, error) {
+func (o *dashboardOptions) handler(newPage func(dashboard.Config) (http.Handler, error), addr net.Addr, token string, log *slog.Logger) (http.Handler, error) {
 	token, err := o.token(strings.TrimSpace(token))
 	if err != nil {
 		return nil, err
 	}
-	page, err := dashboard.New(operations, dashboard.Config{Token: token, Hosts: items(o.hosts), ConsumerMetrics: items(o.metricsURLs), Logger: log})
+	page, err := newPage(dashboard.Config{Token: token, Hosts: items(o.hosts), ConsumerMetrics: items(o.metricsURLs), Logger: log})
 	if err != nil {
 		return nil, mistake("%s", strings.NewReplacer("dashboard: ", "", "Config.Token", "ADMIN_TOKEN (or ADMIN_TOKEN_FILE)",
 			"Config.Hosts", "ADMIN_HOSTS", "Config.ConsumerMetrics", "CONSUMER_METRICS_URLS").Replace(err.Error()))

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/admin"
+	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
@@ -40,7 +41,7 @@ func TestBeyondLoopbackTheDashboardIsOffUntilItHasAToken(t *testing.T) {
 		{"0.0.0.0:9464", "", 403}, {"[::]:9464", " ", 403}, {"192.0.2.1:9464", "", 403},
 		{"0.0.0.0:9464", adminToken, 401},
 	} {
-		handler, err := new(dashboardOptions).handler(operations, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.addr)), c.token, log)
+		handler, err := new(dashboardOptions).handler(func(cfg dashboard.Config) (http.Handler, error) { return dashboard.New(operations, cfg) }, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.addr)), c.token, log)
 		require.NoError(t, err)
 		// The request comes over loopback, as a sidecar's would.
 		ctx := context.WithValue(t.Context(), http.LocalAddrContextKey, &net.TCPAddr{IP: net.IPv6loopback, Port: 9464})

@@ -1,11 +1,13 @@
 package command
 
 import (
+	"cmp"
+	"context"
+
 	"github.com/spf13/cobra"
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/internal/flagenv"
-	"github.com/pgonce/pgonce/internal/safe"
 )
 
 func (a *app) doctorCommand() *cobra.Command {
@@ -23,13 +25,9 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 		Example: a.broker.kafkaOr("  relay doctor --topic orders --inbox-retention 30d", "  relay doctor --strict"),
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			operations, err := a.openAdmin(cmd.Context(), &connections)
-			if err != nil {
-				return err
-			}
 			settings.InboxRetention, settings.OutboxRetention = inboxRetention.Duration, outboxRetention.Duration
-			findings := operations.Doctor(cmd.Context(), settings)
-			if err := cmd.Context().Err(); err != nil {
+			findings, err := a.examine(cmd.Context(), &connections, settings)
+			if err := cmp.Or(err, cmd.Context().Err()); err != nil {
 				return err
 			}
 			count := map[string]int{}
@@ -37,11 +35,12 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 				count[f.Level]++
 			}
 			err = a.print(findings, func(p page) {
+				if a.outboxes.many {
+					p.fleetFindings(findings)
+					return
+				}
 				for _, f := range findings {
-					p.linef("%s\t%s\t%s", f.Level, f.Check, f.Detail)
-					if f.Fix != "" { // As bytes, a long list of grants is not cut.
-						p.linef("\t\tfix: %s", []byte(safe.Text(f.Fix, shownPayloadBytes)))
-					}
+					p.finding(f.Finding)
 				}
 			})
 			if err == nil && (count["error"] > 0 || strict && count["warning"] > 0) {
@@ -62,4 +61,23 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 	connections.bindConsumers(flags)
 	a.bindBroker(&connections, flags)
 	return cmd
+}
+
+// examine leaves the findings about a single outbox without a database and a schema, so that JSON has none.
+func (a *app) examine(ctx context.Context, connections *connectionFlags, settings admin.DoctorOptions) (findings []admin.FleetFinding, err error) {
+	if a.outboxes.many {
+		fleet, err := a.openFleet(ctx, connections)
+		if err != nil {
+			return nil, err
+		}
+		return fleet.Doctor(ctx, settings), nil
+	}
+	operations, err := a.openAdmin(ctx, connections)
+	if err != nil {
+		return nil, err
+	}
+	for _, f := range operations.Doctor(ctx, settings) {
+		findings = append(findings, admin.FleetFinding{Finding: f})
+	}
+	return findings, nil
 }

@@ -249,17 +249,29 @@ func (s *site) start(name string, env ...string) process {
 func (p process) await(path string, code int, texts ...string) {
 	p.t.Helper()
 	testenv.Eventually(p.t, fmt.Sprintf("%s to answer %d with %q", path, code, texts), func() bool {
-		request, err := http.NewRequestWithContext(p.t.Context(), http.MethodGet, "http://"+p.addr+path, nil)
-		require.NoError(p.t, err)
-		request.Close = true
-		response, err := http.DefaultClient.Do(request)
-		if err != nil {
-			return false
-		}
-		defer response.Body.Close()
-		body, _ := io.ReadAll(response.Body)
-		return response.StatusCode == code && !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(string(body), text) })
+		status, body := p.request(path)
+		return status == code && !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(body, text) })
 	})
+}
+
+// request returns the status 0 if there is no answer.
+func (p process) request(path string) (status int, body string) {
+	p.t.Helper()
+	request, err := http.NewRequestWithContext(p.t.Context(), http.MethodGet, "http://"+p.addr+path, nil)
+	require.NoError(p.t, err)
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return 0, ""
+	}
+	defer response.Body.Close()
+	content, _ := io.ReadAll(response.Body)
+	return response.StatusCode, string(content)
+}
+
+func (p process) get(path string) string {
+	_, body := p.request(path)
+	return body
 }
 
 func (s *site) awaitActive(name string) {

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/pgonce/pgonce/internal/schema"
@@ -21,8 +22,13 @@ func (a *app) migrateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "migrate",
 		Short: "Create or upgrade pgonce's tables",
-		Long:  "Create or upgrade pgonce's tables. Any number of processes may do so at once.",
+		Long: `Create or upgrade pgonce's tables. Any number of processes may do so at once.
+
+With PGONCE_SCHEMAS or DATABASE_URLS it upgrades every outbox that matches, and puts
+one into each matching schema that is empty. To make a new tenant's schema, or to
+give an outbox to one that has other tables, name it with --schema.`,
 		Example: `  relay migrate
+  relay migrate --schema tenant_42
   relay migrate --print --after 1 > upgrade.sql`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -34,6 +40,9 @@ func (a *app) migrateCommand() *cobra.Command {
 			}
 			if cmd.Flags().Changed("after") {
 				return mistake("--after only chooses what to print: add --print, or leave it out")
+			}
+			if a.outboxes.many {
+				return a.migrateFleet(cmd.Context(), wait.Duration, shards)
 			}
 			return a.migrate(cmd.Context(), wait.Duration, shards)
 		},
@@ -50,10 +59,7 @@ func (a *app) migrate(ctx context.Context, wait time.Duration, shards int) error
 	if err != nil {
 		return err
 	}
-	waiting, cancel := context.WithTimeout(ctx, wait)
-	defer cancel()
-	// The wait's error is dropped: if the server is still down, Apply fails with the cause.
-	_ = service.Await(waiting, slog.New(slog.DiscardHandler), "PostgreSQL", pool.Ping)
+	awaitDatabase(ctx, pool, wait)
 	if err := migrations.Apply(ctx, pool, migrations.Config{Schema: string(name), InboxShards: shards}); err != nil {
 		return err
 	}
@@ -62,7 +68,17 @@ func (a *app) migrate(ctx context.Context, wait time.Duration, shards int) error
 	})
 }
 
+// awaitDatabase returns no error: if the server is still down, the next step fails with the cause.
+func awaitDatabase(ctx context.Context, pool *pgxpool.Pool, wait time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	_ = service.Await(ctx, slog.New(slog.DiscardHandler), "PostgreSQL", pool.Ping)
+}
+
 func (a *app) printMigrations(after, shards int) error {
+	if a.outboxes.many && a.outboxes.schemas != "" {
+		return mistake("--print gives the SQL of one schema: add --schema NAME")
+	}
 	sql, err := migrations.SQL(migrations.Config{Schema: a.schema, InboxShards: shards}, after)
 	if err != nil {
 		return mistake("%w", err)

@@ -5,13 +5,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"runtime"
 	"strings"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/spf13/cobra"
+	"go.opentelemetry.io/otel/metric"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/service"
@@ -37,6 +41,9 @@ func (a *app) runCommand() *cobra.Command {
 		Long: `Publish the outbox to ` + a.broker.Name + ` until stopped. Run two or more: one is active and
 the others stand by. A server that is not yet up is waited for. SIGTERM hands the
 lease over and exits 0 within 10 seconds.
+
+With PGONCE_SCHEMAS or DATABASE_URLS it serves many outboxes, and the relays
+spread those among themselves.
 
 The admin address serves /healthz, /readyz, /metrics and, at /, the dashboard.
 On any address but loopback the dashboard needs a token.`,
@@ -76,7 +83,11 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 	if o.log, err = service.NewLogger(a.stderr, o.logLevel, o.logFormat); err != nil {
 		return mistake("%w", err)
 	}
-	pool, name, err := a.openDatabase(ctx)
+	open := a.openOutbox
+	if a.outboxes.many {
+		open = a.openOutboxes
+	}
+	served, err := open(ctx, &o.connectionFlags)
 	if err != nil {
 		return err
 	}
@@ -91,20 +102,15 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 	}
 	defer telemetry.Close()
 
-	publishing, err := relay.New(pool, publisher, relay.Config{
-		Schema: string(name), Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
+	publishing, err := served.newRelay(publisher, relay.Config{
+		Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
 		DiscardRetention: o.discardRetention.Duration,
 		Logger:           o.log, TracerProvider: telemetry.TracerProvider, MeterProvider: telemetry.MeterProvider,
 	})
 	if err != nil {
 		return mistake("%s", strings.Replace(err.Error(), "relay: Config.Lease", "PGONCE_LEASE (--lease)", 1))
 	}
-	// The gauges and the dashboard have their own pool, so a slow reading never delays the lease.
-	operations, err := a.openAdmin(ctx, &o.connectionFlags)
-	if err != nil {
-		return err
-	}
-	if _, err := operations.Observe(telemetry.MeterProvider); err != nil {
+	if _, err := served.observe(telemetry.MeterProvider); err != nil {
 		return err
 	}
 	listener, err := service.Listen(ctx, "ADMIN_ADDR", cmp.Or(o.adminAddr, "127.0.0.1:9464"))
@@ -112,7 +118,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		return mistake("%w", err)
 	}
 	defer listener.Close()
-	page, err := o.dashboard.handler(operations, listener.Addr(), a.getenv("ADMIN_TOKEN"), o.log)
+	page, err := o.dashboard.handler(served.newPage, listener.Addr(), a.getenv("ADMIN_TOKEN"), o.log)
 	if err != nil {
 		return err
 	}
@@ -129,7 +135,7 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		err := service.Await(ctx, o.log, "PostgreSQL", func(ctx context.Context) error {
 			ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 			defer cancel()
-			err := name.Check(ctx, pool)
+			err := served.check(ctx)
 			if err != nil {
 				starting.Fail(fmt.Errorf("reach PostgreSQL: %w", err))
 			}
@@ -142,10 +148,63 @@ func (a *app) run(ctx context.Context, o *runOptions) (err error) {
 		if err := a.awaitBroker(ctx, o.log, publisher); err != nil {
 			return err
 		}
-		o.log.Info("started", "version", buildInfo().Version, "schema", name, "admin_addr", listener.Addr().String())
+		o.log.Info("started", "version", buildInfo().Version, "schema", served.schemas, "admin_addr", listener.Addr().String())
 		defer o.log.Info("stopped")
 		defer runtime.KeepAlive(newBallast(a.getenv))
 		return publishing.Run(ctx)
 	})
 	return group.Wait()
+}
+
+// served is the outbox, or the many, that `relay run` is about. Its gauges and its
+// dashboard have their own pools, so a slow reading never delays a lease.
+type served struct {
+	schemas  string
+	newRelay func(message.Publisher, relay.Config) (runner, error)
+	observe  func(metric.MeterProvider) (stop func() error, err error)
+	newPage  func(dashboard.Config) (http.Handler, error)
+	// check returns nil once the relay may start.
+	check func(context.Context) error
+}
+
+// runner is a relay.Relay or a relay.Fleet.
+type runner interface {
+	Run(context.Context) error
+	Ready() error
+}
+
+func (a *app) openOutbox(ctx context.Context, connections *connectionFlags) (served, error) {
+	pool, name, err := a.openDatabase(ctx)
+	if err != nil {
+		return served{}, err
+	}
+	operations, err := a.openAdmin(ctx, connections)
+	return served{
+		schemas: string(name),
+		newRelay: func(publisher message.Publisher, cfg relay.Config) (runner, error) {
+			cfg.Schema = string(name)
+			return relay.New(pool, publisher, cfg)
+		},
+		observe: operations.Observe,
+		newPage: func(cfg dashboard.Config) (http.Handler, error) { return dashboard.New(operations, cfg) },
+		check:   func(ctx context.Context) error { return name.Check(ctx, pool) },
+	}, err
+}
+
+func (a *app) openOutboxes(ctx context.Context, connections *connectionFlags) (served, error) {
+	pools, err := a.openDatabases(ctx, relayPoolSize)
+	if err != nil {
+		return served{}, err
+	}
+	operations, err := a.openFleet(ctx, connections)
+	return served{
+		schemas: a.outboxes.patterns.String(),
+		newRelay: func(publisher message.Publisher, cfg relay.Config) (runner, error) {
+			return relay.NewFleet(pools, a.outboxes.patterns, publisher, cfg)
+		},
+		observe: operations.Observe,
+		newPage: func(cfg dashboard.Config) (http.Handler, error) { return dashboard.NewFleet(operations, cfg) },
+		// No database may wait for another, so the fleet waits for each by itself.
+		check: func(context.Context) error { return nil },
+	}, err
 }

@@ -29,11 +29,17 @@ No event is counted twice. ` + a.broker.kafkaOr("A consumer's lag needs Kafka's 
 database cannot be read, the rest is shown and the exit code is not 0.
 
 Counts above 10,000 are estimates, so that status is quick at any size. They
-read "about", and JSON lists them under "estimated".`,
+read "about", and JSON lists them under "estimated".
+
+With PGONCE_SCHEMAS or DATABASE_URLS it has a line for each outbox, and --schema
+and --database choose one to show in full.`,
 		Example: `  relay status --check
   relay status --json --consumer-database-url postgres://app@localhost/stock`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if a.outboxes.many {
+				return a.fleetStatus(cmd.Context(), &connections, exact, check)
+			}
 			operations, err := a.openAdmin(cmd.Context(), &connections)
 			if err != nil {
 				return err
@@ -84,7 +90,7 @@ func (a *app) printStatus(s admin.Status, withOutbox bool) error {
 	}
 	return a.print(result, func(p page) {
 		p.verdict(s.Verdict)
-		if !s.Verdict.OK && a.databaseURL != strings.TrimSpace(a.getenv("DATABASE_URL")) {
+		if !s.Verdict.OK && a.outboxes.urlIsFlag {
 			p.linef("\nAdd the flags for databases and %s that you gave this command: they are left out, because they may hold secrets.", a.broker.Name)
 		}
 		if withOutbox {

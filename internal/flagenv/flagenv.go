@@ -4,6 +4,7 @@ package flagenv
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -21,6 +22,12 @@ func Bind(flags *pflag.FlagSet, pairs ...string) {
 	}
 }
 
+var nextURL = regexp.MustCompile(`,(postgres(ql)?://)`)
+
+// SplitURLs splits a list of database URLs at spaces, and at a comma before a URL.
+// Any other comma is part of a URL, which may name several hosts.
+func SplitURLs(list string) []string { return strings.Fields(nextURL.ReplaceAllString(list, " $1")) }
+
 // Read sets each flag that the command line left out from its variable, unless
 // that is blank. Call it after parsing.
 func Read(flags *pflag.FlagSet, getenv func(string) string) (err error) {
@@ -34,8 +41,8 @@ func Read(flags *pflag.FlagSet, getenv func(string) string) (err error) {
 			return
 		}
 		values := []string{value}
-		if flag.Value.Type() == "stringArray" { // A URL may hold commas, but no space.
-			values = strings.Fields(strings.ReplaceAll(value, ",postgres", " postgres"))
+		if flag.Value.Type() == "stringArray" {
+			values = SplitURLs(value)
 		}
 		for _, value := range values {
 			setErr := flag.Value.Set(strings.TrimSuffix(value, ","))

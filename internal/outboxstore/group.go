@@ -99,6 +99,12 @@ func (l Look) Sighting() Sighting {
 	return Sighting{Server: l.Server, Xmax: l.Xmax, Revision: l.Revision, Mark: l.Mark, MarkID: l.IDAtMark, Newest: l.Newest}
 }
 
+// Unchanged reports whether two looks show that no event has come or is waiting, and that the same relay is at work.
+func (l Look) Unchanged(earlier Look) bool {
+	return l.Err == nil && earlier.Err == nil && !l.Due && l.BrokersReached == nil && l.Server == earlier.Server &&
+		l.Holder == earlier.Holder && l.Term == earlier.Term && l.Revision == earlier.Revision && l.LastPosition == earlier.LastPosition
+}
+
 // Renewal names the leases that [Group.Look] is to renew.
 type Renewal struct {
 	Holder   string

@@ -64,7 +64,7 @@ func (s *Store) outwaitLocks(ctx context.Context, timeout time.Duration, transac
 	pause := pace.Backoff(20*time.Millisecond, time.Second)
 	for began := time.Now(); ; {
 		err := transaction()
-		if s.group == nil || session.Code(err) != pgerrcode.LockNotAvailable {
+		if s.group == nil || !IsLocked(err) {
 			return err
 		}
 		if time.Since(began) > timeout || !pace.Sleep(ctx, pause.NextBackOff()) {
@@ -72,6 +72,9 @@ func (s *Store) outwaitLocks(ctx context.Context, timeout time.Duration, transac
 		}
 	}
 }
+
+// IsLocked reports whether a statement has given up on a lock.
+func IsLocked(err error) bool { return session.Code(err) == pgerrcode.LockNotAvailable }
 
 // Locked adds the remedy to the error of a statement that has given up on a lock.
 func Locked(err error) error {

@@ -29,6 +29,9 @@ import (
 	"github.com/pgonce/pgonce/internal/pace"
 )
 
+// maxSeries bounds one instrument. The default is too low for several series for each of a thousand outboxes.
+const maxSeries = 20_000
+
 // Telemetry is a process's OpenTelemetry providers.
 type Telemetry struct {
 	// TracerProvider exports over OTLP/HTTP if the standard OTEL_ variables ask
@@ -60,7 +63,7 @@ func NewTelemetry(ctx context.Context, name string) (*Telemetry, error) {
 	t := &Telemetry{
 		Warnings:       warnings,
 		TracerProvider: noop.NewTracerProvider(),
-		MeterProvider:  sdkmetric.NewMeterProvider(sdkmetric.WithResource(res), sdkmetric.WithReader(reader)),
+		MeterProvider:  sdkmetric.NewMeterProvider(sdkmetric.WithResource(res), sdkmetric.WithReader(reader), sdkmetric.WithCardinalityLimit(maxSeries)),
 		Metrics:        promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError}),
 	}
 	if export {
