@@ -28,6 +28,7 @@ type RecurringEvent struct {
 	Source string `json:"source"`
 	Type   string `json:"type"`
 	BizID  string `json:"biz_id"`
+	Tenant string `json:"tenant,omitempty"`
 	Topic  string `json:"topic"`
 	Key    string `json:"key"`
 	// These are as in outbox.Recurrence.
@@ -64,9 +65,10 @@ func (a *Admin) Recurring(ctx context.Context, sel Selector, after string, limit
 
 func recurringEvent(r outboxstore.Recurring) RecurringEvent {
 	e := RecurringEvent{
-		ID: r.ID, Source: r.Source, Type: r.Type, BizID: r.BizID, Topic: r.Topic, Key: r.Key, DeclaredAt: r.DeclaredAt, Problem: r.Problem,
+		ID: r.ID, Type: r.Type, BizID: r.BizID, Topic: r.Topic, DeclaredAt: r.DeclaredAt, Problem: r.Problem,
 		Cron: r.Rule.Cron, TimeZone: r.Rule.TimeZone, EverySeconds: r.Rule.Every.Seconds(), SkipMissed: r.Rule.SkipMissed,
 	}
+	e.Tenant, e.Source, e.Key = unfolded(r.Source, r.Key)
 	// No relay may have looked at it yet.
 	if schedule, err := recurrence.Parse(r.Rule); err != nil {
 		e.Problem = err.Error()

@@ -24,11 +24,22 @@ type clock struct {
 	// dueAt has each scheduled event's time on this clock, by its ID.
 	dueAt    map[string]time.Time
 	upcoming outboxstore.Upcoming
+	// seenAt has the time on this clock at which each position appeared in the log.
+	seenAt map[int64]time.Time
+}
+
+// sinceSeen is how far the clock has moved since an event entered the log. The
+// event's time goes back by as much, so that it is as old as it would be in production.
+func (c *clock) sinceSeen(position int64) time.Duration {
+	if _, seen := c.seenAt[position]; !seen {
+		c.seenAt[position] = c.now
+	}
+	return c.now.Sub(c.seenAt[position])
 }
 
 func (h *Harness) startClock(ctx context.Context) (err error) {
 	h.clock.upcoming, err = h.outbox.Upcoming(ctx, time.Time{}, time.Time{})
-	h.clock.now = h.clock.upcoming.ReadAt.UTC()
+	h.clock.now, h.clock.seenAt = h.clock.upcoming.ReadAt.UTC(), map[int64]time.Time{}
 	return err
 }
 

@@ -171,6 +171,12 @@ func record(m inbox.Message) inbox.Record {
 			delete(headers, name)
 		}
 	}
+	if m.Correlation != "" && m.Correlation != m.ID {
+		headers[wire.Correlation] = m.Correlation
+	}
+	if m.Cause != "" {
+		headers[wire.Cause] = m.Cause
+	}
 	if !m.Time.IsZero() {
 		headers[wire.Time] = m.Time.UTC().Format(time.RFC3339Nano)
 	}

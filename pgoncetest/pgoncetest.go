@@ -4,6 +4,7 @@ package pgoncetest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/wire"
@@ -118,9 +120,14 @@ func (h *Harness) events(ctx context.Context, after int64, scheduled bool) ([]ev
 			return nil, err
 		}
 		m.Metadata[wire.WatermillID] = e.ID
+		if e.WaitingSince == nil {
+			e.Time = e.Time.Add(-h.clock.sinceSeen(e.Position))
+		}
+		tenant, source := identity.Unfold(e.Source)
 		events[i] = event{waitingSince: e.WaitingSince, position: e.Position, Message: inbox.Message{
-			Identity: inbox.Identity{Source: e.Source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence},
-			ID:       e.ID, Topic: e.Topic, Key: e.Key, Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
+			Identity: inbox.Identity{Source: source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence, Tenant: tenant},
+			ID:       e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
+			Correlation: cmp.Or(m.Metadata[wire.Correlation], e.ID), Cause: m.Metadata[wire.Cause],
 		}}
 	}
 	return events, nil
@@ -142,7 +149,7 @@ func (h *Harness) find(want outbox.Event) (all, matching []event) {
 
 func (e event) matches(want outbox.Event) bool {
 	for _, pair := range [][2]string{
-		{want.Topic, e.Topic}, {want.Type, e.Type}, {want.Key, e.Key}, {want.BizID, e.BizID},
+		{want.Topic, e.Topic}, {want.Type, e.Type}, {want.Key, e.Key}, {want.BizID, e.BizID}, {want.Tenant, e.Tenant},
 		{want.Occurrence, e.Occurrence}, {want.ContentType, e.Headers[wire.ContentType]},
 	} {
 		if pair[0] != "" && pair[0] != pair[1] {
@@ -194,7 +201,8 @@ func list(events []event) string {
 	}
 	for _, e := range events {
 		text += "\n\t" + describe(outbox.Event{
-			Topic: e.Topic, Type: e.Type, Key: e.Key, BizID: e.BizID, Occurrence: e.Occurrence, Payload: e.Payload, Tombstone: e.Payload == nil,
+			Topic: e.Topic, Type: e.Type, Key: e.Key, BizID: e.BizID, Tenant: e.Tenant, Occurrence: e.Occurrence,
+			Payload: e.Payload, Tombstone: e.Payload == nil,
 		})
 	}
 	return text

@@ -132,3 +132,13 @@ func TestMistakesEndTheTestAndNameTheFix(t *testing.T) {
 		require.Contains(t, s.failure(use), want)
 	}
 }
+
+func TestEnqueuedShowsTenantAndCauseAsAHandlerGetsThem(t *testing.T) {
+	s := newTimed(t)
+	s.enqueue(outbox.Event{Topic: "orders", Type: "order.placed", BizID: "1", Tenant: "a"}, outbox.Event{Topic: "orders", Type: "order.placed", BizID: "1", Tenant: "b"})
+	placed := s.Enqueued(outbox.Event{Tenant: "b", Key: "1"})
+	require.Equal(t, inbox.Identity{Source: "shop", Type: "order.placed", BizID: "1", Tenant: "b"}, placed.Identity)
+	require.NoError(t, s.Deliver(s.newInbox, placed))
+	reserved := s.Enqueued(outbox.Event{Type: "stock.reserved", Tenant: "b"})
+	require.Equal(t, []string{placed.ID, placed.ID}, []string{reserved.Cause, reserved.Correlation})
+}

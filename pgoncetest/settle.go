@@ -25,7 +25,7 @@ func (h *Harness) Start(in *inbox.Inbox, topics ...string) {
 
 // Settle gives the outbox's events to the inboxes that were given to Start, and
 // then those that their handlers enqueue, until nothing is left to do. The clock
-// stands still, so even the shortest delay or retry waits for [Harness.Advance].
+// stands still, so even a handler's first retry waits for [Harness.Advance].
 //
 // The error names each message that is parked, held or waiting for a retry, a
 // recurring event that is invalid, or a chain of events that does not end.

@@ -70,6 +70,7 @@ func (s *shop) newInbox() *inbox.Inbox {
 	inbox.Handle(in, "order.unpaid", inbox.Raw, reply("stock.released"))
 	inbox.Handle(in, "stock.reserved", inbox.Raw, reply("stock.shipped"))
 	in.Ignore("stock.shipped")
+	in.Ignore("stock.released")
 	return in
 }
 
@@ -98,5 +99,21 @@ func TestAnOrderFromEndToEnd(t *testing.T) {
 	reminder := h.Enqueued(outbox.Event{Type: "order.unpaid", BizID: "order-1", Delay: 30 * time.Minute})
 	require.NoError(t, h.Deliver(shop.newInbox, reminder))
 
+	h.Enqueued(outbox.Event{Type: "stock.released"})
+}
+
+func TestAnUnpaidOrderIsReleased(t *testing.T) {
+	t.Parallel()
+	shop := newShop(t)
+	h := pgoncetest.New(t, shop.pool, shop.schema)
+
+	h.Start(shop.newInbox(), "orders", "stock")
+	require.NoError(t, shop.placeOrder("order-1", `{}`))
+	require.NoError(t, h.Settle())
+	h.Enqueued(outbox.Event{Type: "stock.shipped"})
+
+	require.NoError(t, h.Advance(29*time.Minute))
+	h.NotEnqueued(outbox.Event{Type: "stock.released"})
+	require.NoError(t, h.Advance(time.Minute))
 	h.Enqueued(outbox.Event{Type: "stock.released"})
 }

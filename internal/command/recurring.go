@@ -26,7 +26,7 @@ func (s *scheduled) recurringCommand() *cobra.Command {
 				if !e.NextAt.IsZero() {
 					next = clock(e.NextAt)
 				}
-				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s", next, scheduleOf(e), e.Source, e.Topic, e.Type, e.BizID, cmp.Or(e.Problem, "-"))
+				out.linef("%s\t%s\t%s\t%s\t%s\t%s\t%s", next, scheduleOf(e), e.Source, e.Topic, e.Type, bizIDOf(e.Tenant, e.BizID), cmp.Or(e.Problem, "-"))
 			})
 	})
 	list.bind(cmd.Flags())

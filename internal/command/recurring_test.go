@@ -12,14 +12,15 @@ import (
 func TestRecurringEventsAreListedReportedStoppedAndErased(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	s.exec(`SELECT {schema}.recur('s', 't', 'report', 'nightly', cron => '30 2 * * *', time_zone => 'Asia/Tokyo'),
+	s.exec(`SELECT {schema}.recur({schema}.for_tenant('acme', 's'), 't', 'report', 'nightly', cron => '30 2 * * *', time_zone => 'Asia/Tokyo'),
 		{schema}.recur('s', 't', 'report', 'odd', cron => '61 * * * *'), {schema}.recur('s', 't', 'invoice', 'plan-1', every => '1 day', key => 'ann')`)
 
 	text := s.expect(0, "scheduled", "recurring").stdout
 	require.Contains(t, text, "30 2 * * * in Asia/Tokyo")
+	require.Contains(t, text, "nightly (tenant acme)")
 	require.Contains(t, text, "every 24h0m0s")
 	require.Regexp(t, `never .* odd .* is invalid`, text)
-	listed := decoded[[]admin.RecurringEvent](s, 0, "scheduled", "recurring", "--biz-id=nightly")
+	listed := decoded[[]admin.RecurringEvent](s, 0, "scheduled", "recurring", "--tenant=acme")
 	require.Len(t, listed, 1)
 	require.Equal(t, "17:30:00", listed[0].NextAt.UTC().Format(time.TimeOnly))
 	require.Len(t, decoded[[]admin.RecurringEvent](s, 0, "scheduled", "recurring", "--limit=2"), 2)
