@@ -100,7 +100,9 @@ func (r *run) consume(ctx context.Context) error {
 	if !inLockstep(r.source) {
 		wg.Go(func() { r.keepPolling(ctx, nextPoll) })
 	}
-	if r.gatekeeper != nil {
+	if r.gatekeeper != nil && r.dispatcher.rest != nil {
+		wg.Go(func() { r.gatekeeper.keepInSteps(ctx, drain, r.dispatcher.rest.steps) })
+	} else if r.gatekeeper != nil {
 		wg.Go(func() { r.gatekeeper.keep(ctx, drain) })
 	}
 	wg.Go(func() { in.keepClean(ctx) })

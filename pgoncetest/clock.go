@@ -48,8 +48,9 @@ func (h *Harness) startClock(ctx context.Context) (err error) {
 func (h *Harness) Now() time.Time { return h.clock.now }
 
 // Advance moves the harness's clock, without sleeping. The clock stops at each
-// scheduled event, saga's deadline, retry and tick on the way, in the order of their
-// times, and the inboxes that were given to [Harness.Start] settle there. So what one
+// scheduled event, saga's deadline, retry, tick and turn under a rate limit on the
+// way, in the order of their times, and
+// the inboxes that were given to [Harness.Start] settle there. So what one
 // handler cancels never arrives, and what it schedules does, if there is time left.
 //
 // time.Now and PostgreSQL's now() do not move. An event with a DeliverAt waits for as
@@ -97,7 +98,7 @@ func (h *Harness) nextStop(end time.Time) (next time.Time, what string) {
 	}
 	consider(u.TickAt, "a tick", u.TickType)
 	for _, c := range h.consumers {
-		consider(c.waits.NextAt, "a retry", c.waits.NextType)
+		consider(c.waits.NextAt, "a retry or a turn", c.waits.NextType)
 	}
 	return next.UTC(), what
 }
@@ -108,6 +109,10 @@ func (h *Harness) moveTo(next time.Time) {
 	defer cancel()
 	for _, c := range h.distinctConsumers() {
 		h.must(c.store.Age(ctx, next.Sub(h.clock.now)))
+		// An inbox cleans up once a minute.
+		if next.Truncate(time.Minute).After(h.clock.now) {
+			h.must(c.controls.CleanUp(ctx))
+		}
 	}
 	h.clock.now = next
 }

@@ -162,7 +162,7 @@ func TestAnEndlessChainIsNamed(t *testing.T) {
 		})
 	}
 	s.enqueue(outbox.Event{Topic: "ping", Type: "serve"})
-	require.ErrorContains(t, s.Settle(), `events of the types ["ping" "pong"] still cause more`)
+	require.ErrorContains(t, s.Settle(), `lately those of the types ["ping" "pong"]`)
 }
 
 func TestCancelAgreesWithProduction(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/inboxstore"
@@ -33,6 +34,8 @@ type consumer struct {
 	// These are for Settle. given has the positions of the events that it has had.
 	given map[int64]bool
 	waits inboxstore.Waits
+	// hurriedAt is for drainGates.
+	hurriedAt time.Time
 }
 
 // start runs an inbox until the caller stops it.
@@ -122,13 +125,22 @@ func (c *consumer) awaitAnswers(ctx context.Context) error {
 	return nil
 }
 
-// awaitRest also returns if the inbox stops.
-func (c *consumer) awaitRest(ctx context.Context) (worked bool, err error) {
+// work has the inbox run what is due in inbox_aside, and some new messages. It returns
+// when the inbox has done all it can without another call, and says if it did anything.
+func (c *consumer) work(ctx context.Context, fresh []inbox.Message) (worked bool, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(c.running, func() { cancel(context.Cause(c.running)) })()
-	if worked, err = c.controls.AwaitRest(ctx); err != nil {
+	var more, tookTurns bool
+	if more, err = c.controls.Poll(ctx); err == nil {
+		tookTurns, err = c.controls.RunTurns(ctx, c.waits.ShutGates)
+	}
+	if err == nil {
+		c.give(fresh)
+		worked, err = c.controls.AwaitRest(ctx)
+	}
+	if err != nil {
 		return false, fmt.Errorf("inbox %s did not finish: %w", c.name, err)
 	}
-	return worked, nil
+	return more || tookTurns || worked, nil
 }

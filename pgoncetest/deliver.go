@@ -21,7 +21,8 @@ import (
 // in a rebalance, and then to both again. It calls newInbox for each instance;
 // they must use the harness's schema. Of the message, only Type is required.
 //
-// A scheduled event stops waiting, so it is then too late to cancel it.
+// A scheduled event stops waiting, so it is then too late to cancel it. An effect
+// has been called, and its result committed, when Deliver returns.
 //
 // The error says why the message was not applied: it is parked, held, cancelled,
 // or still failing after three tries. A duplicate or an ignored type is no error.
@@ -118,10 +119,31 @@ func (h *Harness) run(inboxes []*inbox.Inbox, topics []string, next func(context
 		for _, c := range consumers {
 			h.must(c.awaitAnswers(ctx))
 		}
+		h.must(drainGates(ctx, consumers))
 	}
 	failures, err := h.failures(ctx, consumers[0].name, topics, delivered)
 	h.must(err)
 	return errors.Join(failures...)
+}
+
+// drainGates has the instances of a consumer run the messages that they acknowledged
+// before running them: those of a type with an effect, a limit or a breaker.
+func drainGates(ctx context.Context, instances []*consumer) (err error) {
+	first := instances[0]
+	for worked := first.controls.HasGates(); worked; {
+		worked = false
+		for _, c := range instances {
+			if first.hurriedAt, err = first.store.Hurry(ctx, first.hurriedAt); err != nil {
+				return err
+			}
+			did, err := c.work(ctx, nil)
+			if err != nil {
+				return err
+			}
+			worked = worked || did
+		}
+	}
+	return nil
 }
 
 // checkConsumer keeps failures in another schema from passing for success.
@@ -148,9 +170,14 @@ func (h *Harness) failures(ctx context.Context, consumer string, topics []string
 	var failures []error
 	for _, m := range aside {
 		state := "is waiting for a retry: " + m.Reason
-		if m.Parked {
+		switch {
+		case m.Parked:
 			state = "is parked: " + m.Reason
-		} else if m.Reason == "" {
+		case m.Paused:
+			state = "is held, because its type is paused"
+		case m.Reason == "" && m.AtTurnGate:
+			state = "is held by a limit or an open breaker"
+		case m.Reason == "":
 			state = "is held behind an earlier message of its key"
 		}
 		failures = append(failures, fmt.Errorf("message %q of type %q %s", m.BizID, m.Type, state))

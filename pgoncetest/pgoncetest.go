@@ -24,7 +24,7 @@ import (
 	"github.com/pgonce/pgonce/outbox"
 )
 
-// callTimeout bounds each call, and in Advance each stop of the clock.
+// callTimeout bounds each call, and in Advance each round of work at one stop of the clock.
 const callTimeout = time.Minute
 
 // Harness looks at one pgonce schema for one test, and sees all that is
@@ -39,8 +39,8 @@ type Harness struct {
 	clock     clock
 	consumers []*consumer // those given to Start
 	// readUpTo is the position of the last event that they have been offered in this call.
-	readUpTo              int64
-	mostRounds, mostStops int
+	readUpTo                int64
+	longestChain, mostStops int
 	// shownWaiting has the IDs of the events that Enqueued returned while they were scheduled.
 	shownWaiting map[string]bool
 }
@@ -49,7 +49,7 @@ type Harness struct {
 // Tests that run in parallel need a schema or a database each.
 func New(t testing.TB, pool *pgxpool.Pool, schemaName string) *Harness {
 	t.Helper()
-	h := &Harness{t: t, pool: pool, shownWaiting: map[string]bool{}, mostRounds: mostRounds, mostStops: mostStops}
+	h := &Harness{t: t, pool: pool, shownWaiting: map[string]bool{}, longestChain: longestChain, mostStops: mostStops}
 	var err error
 	h.schema, err = schema.Parse(schemaName)
 	h.must(err)

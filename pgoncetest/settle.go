@@ -10,9 +10,6 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 )
 
-// mostRounds bounds a chain of events that follow each other with no delay.
-const mostRounds = 1000
-
 // Start runs an inbox on some topics until the test ends. It works only during
 // Settle and Advance, and begins with the outbox's first event. The inbox must use
 // the harness's schema, and have all its handlers.
@@ -37,58 +34,55 @@ func (h *Harness) Settle() error {
 // settle does all that is due by until. Its only error is an endless chain.
 func (h *Harness) settle(until time.Time) error {
 	h.t.Helper()
-	ctx, cancel := h.context()
-	defer cancel()
-	began := time.Now()
-	var recent []string // the types of the latest events, the newest last
-	for rounds := 1; ; rounds++ {
-		h.must(h.releaseDue(ctx, until))
-		events, err := h.events(ctx, h.readUpTo, false)
-		h.must(err)
-		worked := false
-		for _, c := range h.consumers {
-			did, err := c.step(ctx, events, h.clock.now, until)
-			h.must(err)
-			worked = worked || did
-		}
-		for _, e := range events {
-			h.readUpTo = e.position
-			recent = append(slices.DeleteFunc(recent, func(typ string) bool { return typ == e.Type }), e.Type)
-		}
+	chains := chains{byID: map[string]*link{}}
+	for began := time.Now(); ; {
+		events, worked := h.round(until)
 		if !worked {
 			return nil
 		}
-		// A chain that branches runs out of time long before it runs out of rounds.
-		if rounds == h.mostRounds || time.Since(began) > callTimeout/3 && rounds > 10 {
-			return fmt.Errorf("the inboxes do not settle: after %d rounds, events of the types %q still cause more: end that chain, or give it a delay",
-				rounds, recent[max(0, len(recent)-5):])
-		}
-		if rounds == h.mostRounds/2 {
-			recent = nil // What came only at the start is not to blame.
+		chains.add(events)
+		// A chain that branches runs out of time long before it gets too long.
+		if chains.longest.length() >= h.longestChain || time.Since(began) > callTimeout {
+			return fmt.Errorf("the inboxes do not settle: %d events have caused each other with no delay, lately those of the types %q: end that chain, or give it a delay",
+				chains.longest.length(), chains.longest.recentTypes())
 		}
 	}
 }
 
+// round releases what is due, and gives each inbox one step. It returns the events that are new in the log.
+func (h *Harness) round(until time.Time) (events []event, worked bool) {
+	h.t.Helper()
+	ctx, cancel := h.context()
+	defer cancel()
+	h.must(h.releaseDue(ctx, until))
+	events, err := h.events(ctx, h.readUpTo, false)
+	h.must(err)
+	if len(events) > 0 {
+		h.readUpTo = events[len(events)-1].position
+	}
+	for _, c := range h.consumers {
+		did, err := c.step(ctx, events, h.clock.now, until)
+		h.must(err)
+		worked = worked || did
+	}
+	return events, worked
+}
+
 // step has the inbox run what is due in inbox_aside, and the events that are new to it.
 func (c *consumer) step(ctx context.Context, events []event, now, until time.Time) (worked bool, err error) {
-	// Waits that the step begins last at least until the clock has moved.
-	if c.waits, err = c.store.KeepWaits(ctx, time.Time{}, now, until); err != nil {
-		return false, err
-	}
-	more, err := c.controls.Poll(ctx)
-	if err != nil {
-		return false, err
-	}
 	var fresh []inbox.Message
 	for _, e := range events {
 		if slices.Contains(c.topics, e.Topic) && !c.given[e.position] {
 			c.given[e.position], fresh = true, append(fresh, e.Message)
 		}
 	}
-	c.give(fresh)
-	if worked, err = c.awaitRest(ctx); err != nil || !worked {
-		return more, err
+	if c.waits, err = c.store.KeepWaits(ctx, time.Time{}, now, until); err != nil {
+		return false, err
 	}
+	if worked, err = c.work(ctx, fresh); err != nil || !worked {
+		return false, err
+	}
+	// The waits that it has begun go on the clock before another instance can poll.
 	c.waits, err = c.store.KeepWaits(ctx, c.waits.ReadAt, now, now)
 	return true, err
 }

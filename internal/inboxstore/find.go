@@ -19,7 +19,8 @@ func (c *Consumer) IsRegistered(ctx context.Context) (registered bool, err error
 	return registered, err
 }
 
-const findAsideSQL = `SELECT type, biz_id, reason, parked_at IS NOT NULL
+const findAsideSQL = `SELECT type, biz_id, reason, parked_at IS NOT NULL,
+		coalesce(starts_with(waits_for, '` + pauseGates + `'), false), coalesce(starts_with(waits_for, '` + turnGates + `'), false)
 	FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND CASE WHEN $3::text = 'null' THEN true ELSE EXISTS (
 		SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
 		WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence)) END
@@ -29,6 +30,8 @@ const findAsideSQL = `SELECT type, biz_id, reason, parked_at IS NOT NULL
 type FoundAside struct {
 	Type, BizID, Reason string
 	Parked              bool
+	// Paused and AtTurnGate say at which kind of gate it waits, if any.
+	Paused, AtTurnGate bool
 }
 
 // FindAside returns the oldest few rows of some topics that share an ID or an identity

@@ -103,7 +103,7 @@ BEGIN
     IF started > 0 AND (per_second > 0 OR probing) THEN
         shared.next_at := shared.next_at + interval '1 s' * started / nullif(per_second, 0);
         shared.probe_at := moment + interval '1 s' * probe_seconds;
-        INSERT INTO {schema}.inbox_gate AS g (consumer, gate, next_at) VALUES (name, of_gate, shared.next_at)
+        INSERT INTO {schema}.inbox_gate AS g (consumer, gate, used_at, next_at) VALUES (name, of_gate, moment, shared.next_at)
         ON CONFLICT ON CONSTRAINT inbox_gate_pkey
         DO UPDATE SET used_at = moment, next_at = shared.next_at, probe_at = CASE WHEN probing THEN shared.probe_at ELSE g.probe_at END;
     END IF;
