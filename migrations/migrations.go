@@ -15,15 +15,13 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
-	"github.com/pressly/goose/v3"
-	"github.com/pressly/goose/v3/database"
 
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
 const (
-	// lockWait bounds the wait for another migrator.
+	// lockWait bounds the wait for another migrator, and for a table that is in use.
 	lockWait = 5 * time.Minute
 	// maxShards is also the limit of the SQL function shard_inbox.
 	maxShards = 64
@@ -59,6 +57,10 @@ func (c Config) parse() (schema.Name, error) {
 // Apply brings the schema up to date. Any number of processes may call it at
 // once, also behind PgBouncer in transaction mode. Where there is nothing to
 // do it only reads, so it needs the privilege to create only on an upgrade.
+//
+// Producers, relays and consumers may keep running. Apply waits for a table in
+// turns of half a second and lets them go on in between, and it builds indexes on
+// large tables concurrently. If it is interrupted, the next call carries on.
 func Apply(ctx context.Context, pool *pgxpool.Pool, cfg Config) error {
 	name, err := cfg.parse()
 	if err != nil {
@@ -107,21 +109,7 @@ func upgrade(ctx context.Context, pool *pgxpool.Pool, name schema.Name) error {
 		return err
 	}
 
-	store, err := database.NewStore(database.DialectPostgres, name.SQL(`{schema}.schema_version`))
-	if err != nil {
-		return err
-	}
-	files, err := render(name)
-	if err != nil {
-		return err
-	}
-	provider, err := goose.NewProvider(goose.DialectCustom, db, files,
-		goose.WithStore(createdStore{store}), goose.WithDisableGlobalRegistry(true))
-	if err != nil {
-		return err
-	}
-	_, err = provider.Up(ctx)
-	return err
+	return applyPending(ctx, db, name)
 }
 
 // open connects apart from the pool, which may be too small for the two
@@ -152,7 +140,11 @@ func lock(ctx context.Context, db *sql.DB, name schema.Name) (*sql.Tx, error) {
 		var locked bool
 		err = tx.QueryRowContext(ctx, tryLock, "pgonce migrations "+string(name)).Scan(&locked, new(int))
 		if err == nil && locked {
-			return tx, nil
+			// A statement with arguments keeps its snapshot until the next statement.
+			// A concurrent index build waits for all older snapshots, so it would never end.
+			if _, err = tx.ExecContext(ctx, `SELECT`); err == nil {
+				return tx, nil
+			}
 		}
 		_ = tx.Rollback()
 		if err != nil {
@@ -164,9 +156,3 @@ func lock(ctx context.Context, db *sql.DB, name schema.Name) (*sql.Tx, error) {
 	}
 	return nil, fmt.Errorf("another migrator has held the lock for %s: let it finish, or end its session", lockWait)
 }
-
-// createdStore tells goose that the version table exists. Its own check does
-// not understand a quoted schema.
-type createdStore struct{ database.Store }
-
-func (createdStore) TableExists(context.Context, database.DBTxConn) (bool, error) { return true, nil }

@@ -41,6 +41,9 @@ var gooseAnnotation = regexp.MustCompile(`(?m)^-- \+goose .*\n`)
 // SQL returns the migrations that follow version after, 0 for all, as plain SQL
 // for another tool to run in one transaction. The text records its version, so
 // [Apply] can take over later.
+//
+// One transaction keeps its locks to the end, so relays and handlers wait while
+// an upgrade runs this way, index builds included. Apply spares them that.
 func SQL(cfg Config, after int) (string, error) {
 	name, err := cfg.parse()
 	if err != nil {
@@ -63,7 +66,8 @@ func SQL(cfg Config, after int) (string, error) {
 			return "", err
 		}
 		if version > int64(after) {
-			fmt.Fprintf(&text, "\n-- pgonce version %d\n%s\n", version, gooseAnnotation.ReplaceAll(files[file].Data, nil))
+			statements := gooseAnnotation.ReplaceAllString(string(files[file].Data), "")
+			fmt.Fprintf(&text, "\n-- pgonce version %d\n%s\n", version, inTransaction(statements))
 			fmt.Fprintf(&text, name.SQL(recordVersion)+"\n", version)
 		}
 	}

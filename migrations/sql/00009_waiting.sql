@@ -37,14 +37,21 @@ CALL {schema}.carry_grants('INSERT', '{schema}.inbox_aside', 'INSERT, UPDATE, DE
 --
 -- tally: a running count of the key's rows that count against MaxHeldPerKey. The
 -- newest row's less the oldest's says how many are held, without counting them.
-ALTER TABLE {schema}.inbox_aside ADD COLUMN deferred boolean, ADD COLUMN waits_for text COLLATE "C", ADD COLUMN tally bigint;
+--
+-- restarted_at: when an operator last gave the row a fresh start. Its time of retrying counts from then.
+-- intercepted: an operator has parked the row by its identity, as one does when it crashes its consumer.
+--
+-- own_gate: the gate that the row goes to once it is its key's oldest.
+-- lease: a random number, while one instance has the row's turn. The lease ends at retry_at,
+-- so the row of an instance that has died falls due by itself.
+-- tries: how often the row has run, also where that cost no attempt.
+--
+-- The columns of later migrations are here too, because adding any stops every handler for a moment.
+ALTER TABLE {schema}.inbox_aside
+    ADD COLUMN deferred boolean, ADD COLUMN waits_for text COLLATE "C", ADD COLUMN tally bigint,
+    ADD COLUMN restarted_at timestamptz, ADD COLUMN intercepted boolean,
+    ADD COLUMN own_gate text COLLATE "C", ADD COLUMN lease bigint, ADD COLUMN tries integer;
 
--- A poll reads the first index, which leaves out parked and held rows, so its cost
--- does not grow with them.
-CREATE INDEX inbox_aside_due ON {schema}.inbox_aside (consumer, retry_at, seq) WHERE parked_at IS NULL AND waits_for IS NULL;
-CREATE INDEX inbox_aside_behind ON {schema}.inbox_aside (consumer, topic, key) WHERE waits_for = 'key';
-CREATE INDEX inbox_aside_gated ON {schema}.inbox_aside (consumer, waits_for, retry_at, seq) WHERE waits_for <> 'key' AND parked_at IS NULL;
-CREATE INDEX inbox_aside_failing ON {schema}.inbox_aside (consumer) WHERE reason <> '' AND waits_for IS NULL;
 -- Deleted rows stay in the indexes until a vacuum, and each look at their key passes over them.
 ALTER TABLE {schema}.inbox_aside SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
 
@@ -103,7 +110,7 @@ GRANT EXECUTE ON FUNCTION {schema}.inbox_key_aside TO PUBLIC;
 -- The copies that a reprocess has queued. Only they can appear ahead of a row that was
 -- its key's oldest. Looking for them here passes over none of a busy key's deleted rows,
 -- and the array keeps that lookup off the primary key.
-CREATE INDEX inbox_aside_reprocessed ON {schema}.inbox_aside ((ARRAY[consumer, topic, key])) WHERE origin = 'reprocessed from the outbox';
+CREATE INDEX CONCURRENTLY inbox_aside_reprocessed ON {schema}.inbox_aside ((ARRAY[consumer, topic, key])) WHERE origin = 'reprocessed from the outbox';
 
 -- Takes a key's oldest rows out of inbox_aside, for the caller to apply in the same
 -- transaction. False means that one has changed, that someone else has it, or that they

@@ -72,15 +72,16 @@ $$;
 -- +goose StatementEnd
 REVOKE EXECUTE ON FUNCTION {schema}.note_history FROM PUBLIC;
 
+CREATE TRIGGER note_retry AFTER UPDATE OF parked_at ON {schema}.outbox_aside FOR EACH ROW
+    WHEN (NEW.parked_at IS NULL AND OLD.parked_at IS NOT NULL) EXECUTE FUNCTION {schema}.note_history();
+CREATE TRIGGER note_failure AFTER DELETE ON {schema}.outbox_aside FOR EACH ROW
+    WHEN (OLD.parked_at IS NOT NULL) EXECUTE FUNCTION {schema}.note_history();
+-- inbox_aside is locked last, so that no handler waits while the lock on outbox_aside is awaited.
 CREATE TRIGGER note_retry AFTER UPDATE OF parked_at ON {schema}.inbox_aside FOR EACH ROW
     WHEN (NEW.parked_at IS NULL AND (OLD.parked_at IS NOT NULL OR current_setting('pgonce.operator', true) <> ''))
     EXECUTE FUNCTION {schema}.note_history();
 CREATE TRIGGER note_failure AFTER DELETE ON {schema}.inbox_aside FOR EACH ROW
     WHEN (OLD.parked_at IS NOT NULL OR OLD.attempts > 0) EXECUTE FUNCTION {schema}.note_history();
-CREATE TRIGGER note_retry AFTER UPDATE OF parked_at ON {schema}.outbox_aside FOR EACH ROW
-    WHEN (NEW.parked_at IS NULL AND OLD.parked_at IS NOT NULL) EXECUTE FUNCTION {schema}.note_history();
-CREATE TRIGGER note_failure AFTER DELETE ON {schema}.outbox_aside FOR EACH ROW
-    WHEN (OLD.parked_at IS NOT NULL) EXECUTE FUNCTION {schema}.note_history();
 
 -- Who erased a key or a biz ID, and why. A row stays for good.
 CREATE TABLE {schema}.erasure (
@@ -123,6 +124,6 @@ REVOKE EXECUTE ON FUNCTION {schema}.inbox_reserve FROM PUBLIC;
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_discarded', 'EXECUTE ON FUNCTION {schema}.inbox_reserve');
 
 -- For the retention of discards.
-CREATE INDEX outbox_discarded_age ON {schema}.outbox_discarded (discarded_at);
-CREATE INDEX inbox_discarded_age ON {schema}.inbox_discarded (consumer, discarded_at);
-CREATE INDEX inbox_discarded_failure ON {schema}.inbox_discarded (consumer, discarded_at) WHERE failure <> '';
+CREATE INDEX CONCURRENTLY outbox_discarded_age ON {schema}.outbox_discarded (discarded_at);
+CREATE INDEX CONCURRENTLY inbox_discarded_age ON {schema}.inbox_discarded (consumer, discarded_at);
+CREATE INDEX CONCURRENTLY inbox_discarded_failure ON {schema}.inbox_discarded (consumer, discarded_at) WHERE failure <> '';

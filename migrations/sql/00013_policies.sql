@@ -2,13 +2,7 @@
 
 -- A type with an effect, a limit or a breaker has a gate for each of its groups, named
 -- turn:"<type>"<group>. A key's oldest row waits there (waits_for) until an instance leases it.
---
--- own_gate: the gate that the row goes to once it is its key's oldest.
--- lease: a random number, while one instance has the row's turn. The lease ends at retry_at,
--- so the row of an instance that has died falls due by itself.
--- tries: how often the row has run, also where that cost no attempt.
-ALTER TABLE {schema}.inbox_aside ADD COLUMN own_gate text COLLATE "C", ADD COLUMN lease bigint, ADD COLUMN tries integer;
-CREATE INDEX inbox_aside_leased ON {schema}.inbox_aside (consumer, waits_for, lease) WHERE lease IS NOT NULL;
+CREATE INDEX CONCURRENTLY inbox_aside_leased ON {schema}.inbox_aside (consumer, waits_for, lease) WHERE lease IS NOT NULL;
 
 -- What a consumer's instances share about a gate. Only a rate or a breaker needs a row.
 CREATE TABLE {schema}.inbox_gate (
