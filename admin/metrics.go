@@ -62,8 +62,9 @@ func observeEach(provider metric.MeterProvider, withBroker bool, collect func(co
 		oldestGap   = gauge("outbox.oldest_gap_age", "s", "How long the oldest gap has been open.")
 		leased      = gauge("outbox.leased", "", "1 while some relay holds the lease.")
 		inboxParked = gauge("inbox.parked", "{message}", "Messages that wait for an operator.")
-		inboxHeld   = gauge("inbox.held", "{message}", "Messages behind a parked or retrying message of their key.")
+		inboxHeld   = gauge("inbox.held", "{message}", "Messages that wait for their key, a pause or their turn.")
 		retrying    = gauge("inbox.retrying", "{message}", "Messages that wait for their next attempt.")
+		breakers    = gauge("inbox.open_breakers", "{breaker}", "Breakers that are open and keep messages waiting.")
 		retryingAge = gauge("inbox.oldest_retrying", "s", "How long the oldest retrying message has been failing.")
 		lag         = gauge("inbox.lag", "{message}", "Messages at the broker that are not yet acknowledged.")
 		lagAge      = gauge("inbox.lag_age", "s", "The age of the oldest message that is not yet acknowledged.")
@@ -99,6 +100,7 @@ func observeEach(provider metric.MeterProvider, withBroker bool, collect func(co
 			o.ObserveFloat64(inboxParked, float64(c.Parked), name)
 			o.ObserveFloat64(inboxHeld, float64(c.Held), name)
 			o.ObserveFloat64(retrying, float64(c.Retrying), name)
+			o.ObserveFloat64(breakers, float64(c.OpenBreakers), name)
 			o.ObserveFloat64(retryingAge, c.OldestRetryingSeconds, name)
 			if c.LagUnknown == "" {
 				o.ObserveFloat64(lag, float64(c.Lag), name)
@@ -144,7 +146,7 @@ type problemSeries struct{ kind, consumer string }
 func problemCounts(s Status) map[problemSeries]int {
 	counts := map[problemSeries]int{{kind: kindBroker}: 0, {kind: kindRelayFrozen}: 0, {kind: kindCannotPublish}: 0}
 	for _, c := range s.Consumers {
-		for _, kind := range []string{kindConsumerDown, kindPaused, kindLimit} {
+		for _, kind := range []string{kindConsumerDown, kindPaused, kindBreakerOpen, kindLimit} {
 			counts[problemSeries{kind, c.Name}] = 0
 		}
 	}

@@ -29,6 +29,15 @@ type Limit struct {
 	Since time.Time `json:"since"`
 }
 
+// Breaker is an open breaker: see inbox.Policy.BreakAfter. Its group's messages
+// wait at no cost in attempts, until one that is tried succeeds.
+type Breaker struct {
+	// Type is the one that the policy was set for. Group is empty without Policy.GroupBy.
+	Type  string    `json:"type"`
+	Group string    `json:"group"`
+	Since time.Time `json:"since"`
+}
+
 // PauseOptions narrows a pause, and says who asks for it and why. All are optional.
 type PauseOptions struct {
 	// Type pauses only the messages of this type, and the later ones of their keys.
@@ -103,6 +112,17 @@ func (c consumer) addPausesAndLimits(ctx context.Context, s *ConsumerStatus) err
 	pauses, err := c.inboxes().Pauses(ctx, c.Name)
 	if err != nil {
 		return err
+	}
+	open, err := c.inboxes().OpenBreakers(ctx, c.Name)
+	if err != nil {
+		return err
+	}
+	s.Breakers = convert(open, func(b inboxstore.OpenBreaker) Breaker {
+		typ, group := inboxstore.SplitTurnGate(b.Gate)
+		return Breaker{Type: typ, Group: group, Since: b.Since}
+	})
+	if len(open) > 0 {
+		s.OpenBreakers = open[0].Among
 	}
 	limits, err := c.inboxes().Limits(ctx, c.Name)
 	s.Pauses = convert(pauses, func(p inboxstore.Pause) Pause { return Pause(p) })

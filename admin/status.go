@@ -101,7 +101,8 @@ type ConsumerStatus struct {
 	Schema   string   `json:"schema"`
 	Topics   []string `json:"topics"`
 	// Parked messages wait for an operator, Retrying ones for their next
-	// attempt, and Held ones behind either, for a pause, or for their busy key.
+	// attempt, and Held ones behind either, for a pause, for their busy key, or
+	// for their turn under a policy. An effect whose call is in flight is held too.
 	Parked   int64 `json:"parked"`
 	Retrying int64 `json:"retrying"`
 	Held     int64 `json:"held"`
@@ -129,6 +130,9 @@ type ConsumerStatus struct {
 	Pauses []Pause `json:"pauses"`
 	// Limits are up to ten that its running instances have reached, the oldest first.
 	Limits []Limit `json:"limits"`
+	// OpenBreakers counts those that keep messages waiting. Breakers has the ten oldest.
+	OpenBreakers int64     `json:"open_breakers"`
+	Breakers     []Breaker `json:"breakers"`
 }
 
 // Status takes about as long at any size. It counts up to 10,000 rows of each

@@ -38,7 +38,7 @@ type Problem struct {
 	//   - "parked": messages are parked, and others may be held behind them;
 	//   - "retrying": a message has been failing for over five minutes;
 	//   - "reprocess_unfinished": a reprocess has held its keys for over a minute without starting;
-	//   - "paused", "limit": see ConsumerStatus.Pauses and Limits;
+	//   - "paused", "limit", "breaker_open": see ConsumerStatus.Pauses, Limits and Breakers;
 	//   - "saga_stuck": sagas have taken no step for longer than their saga.Options.StuckAfter;
 	//   - "skipped", "mismatch", "rewind": see [Anomaly].
 	Kind string `json:"kind"`
@@ -83,6 +83,7 @@ const (
 	kindRetrying        = "retrying"
 	kindUnfinished      = "reprocess_unfinished"
 	kindPaused          = "paused"
+	kindBreakerOpen     = "breaker_open"
 	kindLimit           = "limit"
 	kindSagaStuck       = "saga_stuck"
 
@@ -100,7 +101,7 @@ var severities = map[string]string{
 	kindTicksOverdue: critical, kindRecurringInvalid: critical,
 	kindSkipped: critical, kindRewind: critical,
 	kindSagaStuck:  warning,
-	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindMismatch: warning,
+	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindBreakerOpen: warning, kindMismatch: warning,
 }
 
 // judge decides from a status alone. now serves only to turn ages into times.
@@ -273,7 +274,7 @@ func (j *judgement) consumer(c ConsumerStatus) {
 		// A busy key's messages are acknowledged once they are aside, so they are no lag.
 		add(kindConsumerStalled, j.ago(c.OverdueSeconds),
 			fmt.Sprintf("is %s behind with the messages that are aside, of which %s are held", duration(c.OverdueSeconds), held),
-			"A key's messages run one after another, so more instances do not help a busy key. Make its handler faster, or let the backlog drain.",
+			"A key's messages run one after another, so more instances do not help a busy key. Make its handler faster, raise the limits of its policy, or let the backlog drain.",
 			"parked", "list", "--consumer", c.Name)
 	}
 	if c.LagUnknown != "" && c.LagUnknown != noBroker && c.LagUnknown != notKafka && len(c.Topics) > 0 && j.BrokerError == "" {
@@ -283,6 +284,17 @@ func (j *judgement) consumer(c ConsumerStatus) {
 		l := c.Limits[0]
 		add(kindLimit, l.Since, fmt.Sprintf("has reached %s at key %s of topic %s, so its partition waits", l.Setting, l.Key, l.Topic),
 			"Retry or discard what is stuck, or raise the limit.", groups...)
+	}
+	if len(c.Breakers) > 0 {
+		b := c.Breakers[0]
+		summary := "has the breaker of type " + b.Type + " open"
+		if b.Group != "" {
+			summary += " for group " + b.Group
+		}
+		if c.OpenBreakers > 1 {
+			summary += fmt.Sprintf(", and %d more", c.OpenBreakers-1)
+		}
+		add(kindBreakerOpen, b.Since, summary, "See the cause, and bring back what the handler calls. The messages then go on by themselves.", groups...)
 	}
 	if c.Parked > 0 {
 		add(kindParked, c.ParkedSince, fmt.Sprintf("has %s parked and %s held", count(c.Parked, "parked", c.Estimated), held), mendThenRetry, groups...)

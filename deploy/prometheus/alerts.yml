@@ -75,6 +75,14 @@ groups:
           summary: '{{ $value }} sagas of {{ $labels.saga }} are stuck.'
           command: relay sagas list --stuck
 
+      - alert: PgonceBreakerOpen
+        expr: max by (job, consumer) (pgonce_inbox_open_breakers) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.consumer }} keeps messages waiting behind an open breaker."
+          command: relay status
+
       - alert: PgonceConsumerPaused
         expr: max by (job, consumer) (pgonce_status_problems{kind="paused"}) > 0
         for: 15m

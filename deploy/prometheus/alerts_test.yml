@@ -207,6 +207,7 @@ tests:
     input_series:
       - {series: 'pgonce_status_problems{job="orders",kind="consumer_down",consumer="stock"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="limit",consumer="mail"}', values: 1x20}
+      - {series: 'pgonce_inbox_open_breakers{job="orders",consumer="billing"}', values: 2x20}
       - {series: 'pgonce_status_problems{job="orders",kind="paused",consumer="audit"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="reprocess_unfinished",consumer="audit"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="broker",instance="a"}', values: 1x20}
@@ -229,6 +230,12 @@ tests:
         exp_alerts:
           - exp_labels: {job: orders, consumer: audit, severity: warning}
             exp_annotations: {summary: An unfinished reprocess holds keys of audit., command: relay status}
+      - {alertname: PgonceBreakerOpen, eval_time: 4m}
+      - alertname: PgonceBreakerOpen
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: orders, consumer: billing, severity: warning}
+            exp_annotations: {summary: billing keeps messages waiting behind an open breaker., command: relay status}
       - {alertname: PgonceConsumerPaused, eval_time: 14m}
       - alertname: PgonceConsumerPaused
         eval_time: 15m

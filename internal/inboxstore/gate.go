@@ -50,10 +50,13 @@ const (
 	openBreakerSQL = `UPDATE {schema}.inbox_gate SET open_since = now(), probe_at = now() + $4::float8 * interval '1 s'` +
 		closedBreaker + ` AND cardinality(failing_keys) >= $3::bigint`
 
+	// A row of inbox_aside waits at the gate g.
+	gateHasRows = `EXISTS (SELECT FROM {schema}.inbox_aside AS a
+		WHERE (a.consumer, a.waits_for) = (g.consumer, g.gate) AND a.waits_for <> 'key' AND a.parked_at IS NULL OFFSET 0)`
+
 	removeGatesSQL = `DELETE FROM {schema}.inbox_gate WHERE ctid = ANY (ARRAY(
 		SELECT ctid FROM {schema}.inbox_gate AS g
-		WHERE consumer = $1 AND greatest(used_at, next_at) < now() - $2::float8 * interval '1 s' AND NOT EXISTS (
-			SELECT FROM {schema}.inbox_aside AS a WHERE (a.consumer, a.waits_for) = ($1, g.gate) AND a.waits_for <> 'key' AND a.parked_at IS NULL OFFSET 0)
+		WHERE consumer = $1 AND greatest(used_at, next_at) < now() - $2::float8 * interval '1 s' AND NOT ` + gateHasRows + `
 		LIMIT 1000 FOR UPDATE SKIP LOCKED))`
 )
 

@@ -64,10 +64,15 @@ type Counts struct {
 	UnfinishedReprocessSeconds            float64
 }
 
+const opDueSQL = `greatest(a.retry_at, CASE WHEN a.waits_for <> 'key' THEN (
+	SELECT greatest(g.probe_at, CASE WHEN g.next_at > now() + interval '1 second' THEN g.next_at END)
+	FROM {schema}.inbox_gate AS g WHERE (g.consumer, g.gate) = (a.consumer, a.waits_for)) END) AS retry_at`
+
 // Each part of the WITH reads up to @most rows, the oldest first. A message that keeps
 // failing may be newer than a million held ones, so failing has an index of its own.
 //
-// A held row that no other row holds has its turn: outside a pause, it is due.
+// A held row that no other row holds has its turn: outside a pause, it is due. At a gate
+// that is no sooner than an open breaker's next probe, or the next start at a slow rate.
 //
 // The index of claims has the later of their two times, so a message dated in the
 // future stays on top of it. The second probe looks below such messages.
@@ -79,11 +84,11 @@ WITH parked AS (
 ), waiting AS (
 	SELECT count(*) FILTER (WHERE state = 'retrying') AS retrying, count(*) FILTER (WHERE state = 'held') AS held,
 		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying' OR its_turn) AS due
-	FROM (SELECT retry_at, waits_for <> 'key' OR deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+	FROM (SELECT ` + opDueSQL + `, waits_for <> 'key' OR deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), failing AS (
 	SELECT count(*) AS n, min(since) FILTER (WHERE NOT unstarted) AS since, min(since) FILTER (WHERE unstarted) AS unstarted_since, min(retry_at) AS due
-	FROM (SELECT retry_at, coalesce(restarted_at, stored_at) AS since, ` + opWaitingHeadSQL + ` AS unstarted,
+	FROM (SELECT ` + opDueSQL + `, coalesce(restarted_at, stored_at) AS since, ` + opWaitingHeadSQL + ` AS unstarted,
 			` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL AND reason <> '' ORDER BY seq` + operatordb.OverMost + `) AS a
 	WHERE state = 'retrying'

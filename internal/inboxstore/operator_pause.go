@@ -22,6 +22,14 @@ type Limit struct {
 	Since               time.Time
 }
 
+// OpenBreaker is a breaker that is open, and has messages waiting.
+type OpenBreaker struct {
+	Gate  string
+	Since time.Time
+	// Among counts all such breakers of its consumer.
+	Among int64
+}
+
 const (
 	opPauseSQL = `WITH added AS (
 			INSERT INTO {schema}.inbox_pause (consumer, type, paused_by, reason) VALUES (@consumer, @type, @by, @reason)
@@ -35,6 +43,9 @@ const (
 
 	opLimitsSQL = `SELECT setting, topic, key, since FROM {schema}.inbox_limit WHERE consumer = @consumer AND expires_at > now()
 		ORDER BY since, setting, topic, key LIMIT 10`
+
+	opOpenBreakersSQL = `SELECT gate, open_since, count(*) OVER () FROM {schema}.inbox_gate AS g
+		WHERE consumer = @consumer AND open_since IS NOT NULL AND ` + gateHasRows + ` ORDER BY open_since, gate LIMIT 10`
 )
 
 // Pause stores p, unless that is paused already. It returns how many pauses it added.
@@ -58,5 +69,12 @@ func (o Operator) Pauses(ctx context.Context, consumer string) ([]Pause, error) 
 func (o Operator) Limits(ctx context.Context, consumer string) ([]Limit, error) {
 	return operatordb.Collect(ctx, o.DB, opLimitsSQL, pgx.NamedArgs{"consumer": consumer}, func(l *Limit) []any {
 		return []any{&l.Setting, &l.Topic, &l.Key, operatordb.Time(&l.Since)}
+	})
+}
+
+// OpenBreakers lists the ten of a consumer's that have been open longest.
+func (o Operator) OpenBreakers(ctx context.Context, consumer string) ([]OpenBreaker, error) {
+	return operatordb.Collect(ctx, o.DB.AlongIndexes(), opOpenBreakersSQL, pgx.NamedArgs{"consumer": consumer}, func(b *OpenBreaker) []any {
+		return []any{&b.Gate, operatordb.Time(&b.Since), &b.Among}
 	})
 }
