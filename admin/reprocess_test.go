@@ -43,19 +43,27 @@ func (s *stock) Consume(ctx context.Context, _ string, deliver func(context.Cont
 
 func (b *books) runStock(before func(inbox.Message)) *stock {
 	b.t.Helper()
+	return b.runStockWith(func(in *inbox.Inbox, s *stock) {
+		s.before = before
+		inbox.Handle(in, "placed", inbox.Raw, func(_ context.Context, _ pgx.Tx, m inbox.Message, _ []byte) error {
+			if s.before != nil {
+				s.before(m)
+			}
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.applied = append(s.applied, m.BizID)
+			return nil
+		})
+	})
+}
+
+func (b *books) runStockWith(register func(*inbox.Inbox, *stock)) *stock {
+	b.t.Helper()
 	logger, _ := testenv.Logger(b.t)
 	in, err := inbox.New(b.pool, inbox.Config{Consumer: "stock", Schema: b.schema, Logger: logger, Concurrency: 2, Timeout: time.Minute})
 	require.NoError(b.t, err)
-	s := &stock{b: b, records: make(chan inbox.Record), before: before}
-	inbox.Handle(in, "placed", inbox.Raw, func(_ context.Context, _ pgx.Tx, m inbox.Message, _ []byte) error {
-		if s.before != nil {
-			s.before(m)
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.applied = append(s.applied, m.BizID)
-		return nil
-	})
+	s := &stock{b: b, records: make(chan inbox.Record)}
+	register(in, s)
 	ctx, cancel := context.WithCancel(b.t.Context())
 	done := make(chan error, 1)
 	go func() { done <- in.Run(ctx, s) }()

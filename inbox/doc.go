@@ -99,6 +99,32 @@
 // is a worker, it reads on regardless of marks. For the remaining cases, polls go
 // round the keys with marked rows, 50 a second.
 //
+// # Turns
+//
+// An effect, and a type with a limit or a breaker, never runs straight from the source.
+// Its message is claimed and stored at its group's gate, and acknowledged. From there:
+//
+//	at its gate --inbox_admit--> leased --call--> result --delete the row, commit--> applied
+//	   ^                           |                |
+//	   +--- it fails, or the lease ends ------------+
+//
+// Each instance has a gatekeeper (gatekeeper.go), which offers its free slots to the gates,
+// the least served first. The SQL function inbox_admit leases as many rows as the limits
+// and the breaker allow, and a turn (turn.go) runs each. Three rules keep the promises:
+//
+//  1. The claim commits before the call, so a second instance finds a duplicate, and the
+//     key's next message finds a row ahead of it.
+//  2. Only a key's oldest row is leased, and a row stays until its result commits.
+//  3. The result commits with the row's deletion, and only if the row still has this
+//     lease. So if A freezes in a call, and B leases the row and calls, only B commits.
+//
+// A lease is a random number and a time, retry_at, so one that ends needs nobody to end it.
+// A call's context ends before its lease does. Policy.Concurrency is checked by counting
+// leases, and a rate and a breaker have a row in inbox_gate.
+//
+// A gatekeeper hears of its own instance's rows at once. It finds those of other instances,
+// and retries that have fallen due, by a survey of the gates every second.
+//
 // # Cleanup
 //
 // The horizon is the time below which claims may have been cleaned up. It too is

@@ -34,7 +34,7 @@ const docsDir = "../../docs"
 func measures() []measure {
 	return slices.Concat([]measure{
 		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), failoverMeasure(),
-	}, containedMeasures(), []measure{
+	}, containedMeasures(), effectMeasures(), []measure{
 		enqueueMeasure(), obstaclesMeasure(), backlogMeasure(), filterMeasure(), shardsMeasure(), keysMeasure(),
 	})
 }

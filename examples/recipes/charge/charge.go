@@ -4,7 +4,6 @@ package charge
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -32,7 +31,12 @@ type Payment struct {
 // Register adds Billing's handlers to an inbox.
 func (b Billing) Register(in *inbox.Inbox) {
 	inbox.Handle(in, "order.placed", inbox.JSON[Payment], b.intend)
-	inbox.Handle(in, "payment.requested", inbox.JSON[Payment], b.charge)
+	inbox.HandleEffect(in, "payment.requested", inbox.JSON[Payment], b.charge, b.record)
+	in.SetPolicy("payment.requested", inbox.Policy{
+		Timeout: 10 * time.Second, Concurrency: 20, BreakAfter: 5,
+		// While the outcome is unknown, ask again for as long as the provider knows the key.
+		MaxAttempts: 10_000, MaxRetryDelay: time.Minute, ExpireAfter: keyLifetime,
+	})
 	in.Ignore("payment.paid", "payment.declined")
 }
 
@@ -45,23 +49,13 @@ func (b Billing) intend(ctx context.Context, tx pgx.Tx, m inbox.Message, p Payme
 }
 
 // charge may run any number of times. The key makes all of them one charge.
-func (b Billing) charge(ctx context.Context, tx pgx.Tx, m inbox.Message, p Payment) error {
-	var age time.Duration
-	if err := tx.QueryRow(ctx, `SELECT now() - requested_at FROM payments WHERE order_id = $1`, m.BizID).Scan(&age); err != nil {
-		return err
-	}
-	if age > keyLifetime {
-		return inbox.Permanent(errors.New("the provider may have forgotten the key: look the charge up there"))
-	}
+func (b Billing) charge(ctx context.Context, m inbox.Message, p Payment) (Result, error) {
+	return b.Provider.Charge(ctx, m.IdempotencyKey("billing/charge"), m.BizID, p.Cents)
+}
 
-	result, err := b.Provider.Charge(ctx, m.IdempotencyKey("billing/charge"), m.BizID, p.Cents)
-	if errors.Is(err, ErrUnavailable) {
-		return inbox.RetryAfter(min(max(age/10, time.Second), time.Minute), err)
-	} else if err != nil {
-		return err
-	}
-
-	_, err = tx.Exec(ctx, `UPDATE payments SET status = $2, charge_id = $3 WHERE order_id = $1`, m.BizID, result.Status, result.ID)
+// record takes effect once.
+func (b Billing) record(ctx context.Context, tx pgx.Tx, m inbox.Message, p Payment, result Result) error {
+	_, err := tx.Exec(ctx, `UPDATE payments SET status = $2, charge_id = $3 WHERE order_id = $1`, m.BizID, result.Status, result.ID)
 	if err != nil {
 		return err
 	}

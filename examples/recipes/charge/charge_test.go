@@ -12,6 +12,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
@@ -160,6 +161,7 @@ func TestOneChargeThroughACrashAtEachStep(t *testing.T) {
 		err := w.start(s.crash).Wait(ctx)
 		cancel()
 		require.ErrorContains(t, err, "killed", s.crash)
+		w.exec(`UPDATE {schema}.inbox_aside SET retry_at = now()`) // The dead service's lease ends.
 		calls, paid := w.counts()
 		require.Equal(t, []any{s.payments, s.calls, s.paid}, []any{w.text(payments), calls, paid}, s.crash)
 	}
@@ -173,7 +175,7 @@ func TestOneChargeThroughACrashAtEachStep(t *testing.T) {
 	pgoncetest.New(t, w.pool, string(w.schema)).Enqueued(outbox.Event{Type: "payment.paid", BizID: "order-1"})
 }
 
-func TestOneChargeThroughAnOutageThatCostsNoAttempt(t *testing.T) {
+func TestOneChargeThroughAnOutage(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	w.mu.Lock()
@@ -189,11 +191,12 @@ func TestOneChargeThroughAnOutageThatCostsNoAttempt(t *testing.T) {
 func TestADeclineCommitsAndAnExpiredKeyIsParkedUncalled(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.exec(`INSERT INTO {schema}.payments (order_id, cents, requested_at) VALUES ('order-1', 500, now() - interval '1 day')`)
-	w.enqueue("billing", "payment.requested", "order-1", 500)
+	w.exec(`INSERT INTO {schema}.payments (order_id, cents) VALUES ('order-1', 500)`)
+	w.exec(`SELECT {schema}.enqueue('billing', $1, 'payment.requested', '{"cents":500}', biz_id => 'order-1');
+		UPDATE {schema}.outbox SET created_at = now() - interval '1 day'`, pgx.QueryExecModeSimpleProtocol, w.topic)
 	w.enqueue("shop", "order.placed", "order-2", declinedCents)
 	w.start(never)
-	w.await(`SELECT biz_id FROM {schema}.inbox_aside WHERE parked_at IS NOT NULL AND reason LIKE '%forgotten the key%'`, "order-1")
+	w.await(`SELECT biz_id FROM {schema}.inbox_aside WHERE parked_at IS NOT NULL AND reason LIKE '%expired%'`, "order-1")
 	w.await(payments, "order-1 pending, order-2 declined charge-1")
 	calls, paid := w.counts()
 	require.Equal(t, []int{1, 0}, []int{calls, paid})

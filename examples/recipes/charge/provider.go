@@ -10,12 +10,9 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
-	"time"
-)
 
-// callTimeout is well below the inbox's Timeout, so that a silent provider
-// counts as an outage and not as a failed attempt.
-const callTimeout = 10 * time.Second
+	"github.com/pgonce/pgonce/inbox"
+)
 
 // ErrUnavailable means that the outcome is unknown: the card may have been charged.
 var ErrUnavailable = errors.New("the payment provider is unavailable")
@@ -34,8 +31,6 @@ type Result struct {
 
 // Charge asks for a payment. A declined card is a result, not an error.
 func (p Provider) Charge(ctx context.Context, key, orderID string, cents int64) (Result, error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
 	form := url.Values{"order": {orderID}, "cents": {strconv.FormatInt(cents, 10)}}
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, p.URL+"/charges", strings.NewReader(form.Encode()))
 	if err != nil {
@@ -54,7 +49,7 @@ func (p Provider) Charge(ctx context.Context, key, orderID string, cents int64) 
 	case code >= http.StatusInternalServerError, code == http.StatusTooManyRequests, code == http.StatusConflict:
 		return Result{}, fmt.Errorf("%w: %s", ErrUnavailable, response.Status)
 	case code != http.StatusOK:
-		return Result{}, fmt.Errorf("the payment provider refuses the request: %s", response.Status)
+		return Result{}, inbox.Permanent(fmt.Errorf("the payment provider refuses the request: %s", response.Status))
 	}
 	var result Result
 	if err := json.NewDecoder(io.LimitReader(response.Body, 64<<10)).Decode(&result); err != nil {
