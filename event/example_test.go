@@ -146,3 +146,10 @@ func ExampleFrom() {
 	}))
 	// Output: {order-1 0 1999} <nil>
 }
+
+func ExampleKind_Recur() {
+	monthly := outbox.Recurrence{Cron: "0 6 1 * *", TimeZone: "Europe/Berlin"}
+	if err := InvoiceDue.Recur(ctx, tx, box, order.ID, order, monthly); err != nil {
+		log.Fatal(err)
+	}
+}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/pgonce/pgonce/inbox/internal/outboxreader"
 	"github.com/pgonce/pgonce/internal/follow"
+	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/place"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -84,16 +84,12 @@ func (s *outboxSource) Ready() error {
 	return errors.New("the outbox is not being read")
 }
 
-// logKey is for the inbox's logger, in the context given to Consume.
-type logKey struct{}
-
 func (s *outboxSource) Consume(ctx context.Context, _ string, deliver func(context.Context, []Record)) error {
 	places := place.StoreOf(ctx)
-	log, _ := ctx.Value(logKey{}).(*slog.Logger)
 	if s.mistake != nil {
 		return fmt.Errorf("FromOutbox: %w", s.mistake)
 	}
-	if places == nil || log == nil {
+	if places == nil {
 		return errors.New("FromOutbox keeps its cursor in an inbox: pass it to Inbox.Run, and if you wrap it, pass the context on")
 	}
 	name, err := schema.Parse(cmp.Or(s.cfg.Schema, string(places.Schema())))
@@ -101,7 +97,7 @@ func (s *outboxSource) Consume(ctx context.Context, _ string, deliver func(conte
 		return fmt.Errorf("FromOutbox: OutboxConfig.Schema: %w", err)
 	}
 	r := outboxreader.New(outboxreader.Config{
-		Pool: s.pool, Schema: name, Topics: s.topics, Lease: s.cfg.Lease, Places: places, Log: log,
+		Pool: s.pool, Schema: name, Topics: s.topics, Lease: s.cfg.Lease, Places: places, Log: handling.Logger(ctx),
 		Retention: outboxstore.Retention{Keep: cmp.Or(s.cfg.Retention, follow.DefaultRetention), Archive: s.cfg.Archive},
 		Deliver: func(ctx context.Context, events []*follow.Event, done func(*follow.Event, error)) {
 			records := make([]Record, len(events))

@@ -116,7 +116,6 @@ func (r *run) consume(ctx context.Context) error {
 	})
 
 	returned, err := detach.Call(ctx, stopTime, func() (bool, error) {
-		ctx := context.WithValue(ctx, logKey{}, in.report.log)
 		return true, r.source.Consume(place.WithStore(ctx, in.pool, in.schema, in.cfg.Consumer), in.cfg.Consumer, r.deliver)
 	})
 	if !returned && ctx.Err() != nil {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/outbox"
 )
 
@@ -132,4 +133,22 @@ func TestSQLRefusesAnInvalidRecurringEvent(t *testing.T) {
 	r.exec("SELECT {s}.recur({s}.for_tenant('acme', 's'), 't', 'x', 'a', cron => '*/5 9-17 * * MON-FRI', time_zone => 'America/New_York')")
 	require.Equal(t, 1, r.count("{s}.outbox_recurring WHERE key = 'pgonce-tenant:acme/a'"))
 	require.Zero(t, r.count("{s}.outbox_scheduled"))
+}
+
+func TestRecurRefusesAnInvalidDeclarationAndLeavesTheTransactionUsable(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	tx := r.begin()
+	require.ErrorContains(t, r.box.Recur(t.Context(), tx, outbox.Event{Topic: "t", Type: "x"}, yearly), "Event.BizID is empty")
+	require.ErrorContains(t, r.box.Recur(t.Context(), tx, outbox.Event{Topic: "t", Type: "x", BizID: "a", Delay: time.Hour}, yearly), "each tick has its own")
+	require.ErrorContains(t, r.box.Recur(t.Context(), tx, outbox.Event{Type: "x", BizID: "a"}, yearly), "Event.Topic")
+	event := outbox.Event{Topic: "t", Type: "x", BizID: "a", Payload: []byte{0, 0xff, '\\'}, Headers: map[string]string{"h": "ä"}}
+	require.ErrorContains(t, r.box.Recur(t.Context(), tx, event, outbox.Recurrence{Cron: "61 * * * *"}), "is invalid")
+	require.NoError(t, r.box.Recur(t.Context(), tx, event, outbox.Recurrence{Every: time.Second}))
+	require.NoError(t, tx.Commit(t.Context()))
+
+	r.start()
+	require.Eventually(t, func() bool { return len(r.out.all()) > 0 }, testenv.Patience, 10*time.Millisecond)
+	require.Equal(t, event.Payload, []byte(r.out.all()[0].Payload))
+	require.Equal(t, "ä", r.out.all()[0].Metadata["h"])
 }

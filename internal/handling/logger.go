@@ -7,7 +7,7 @@ import (
 
 type loggerKey struct{}
 
-// WithLogger has what handlers do under ctx reported in their inbox's log.
+// WithLogger passes an inbox's log to its source, and to the outbox that its handlers call.
 func WithLogger(ctx context.Context, logger *slog.Logger) context.Context {
 	return context.WithValue(ctx, loggerKey{}, logger)
 }

@@ -58,7 +58,7 @@ func ruleFields(r *recurrence.Rule) []any {
 // A locked row is being changed, perhaps in a long transaction, and must not take up the batch.
 const dueRecurringSQL = `
 	SELECT ` + ruleColumns + `, id, done_until, ` + eventSize + `, coalesce($1::timestamptz, now()) FROM {schema}.outbox_recurring AS o
-	WHERE next_at <= coalesce($1::timestamptz, now()) ORDER BY next_at, id LIMIT $2::bigint FOR UPDATE SKIP LOCKED`
+	WHERE next_at <= coalesce($1::timestamptz, now()) ORDER BY next_at LIMIT $2::bigint FOR UPDATE SKIP LOCKED`
 
 // A row is changed only if it is still as it was read. So of several instances that
 // have worked out the same ticks, one enqueues them, and none does after a change.
@@ -70,7 +70,7 @@ const enqueueTicksSQL = `
 	), moved AS (
 		UPDATE {schema}.outbox_recurring AS r
 		SET done_until = coalesce(u.ticks[cardinality(u.ticks)], r.done_until), next_at = u.next_at, problem = u.problem
-		FROM unchanged AS u WHERE r.id = u.id COLLATE "C"
+		FROM unchanged AS u WHERE r.ctid = ANY (ARRAY(SELECT row FROM unchanged)) AND r.ctid = u.row
 		RETURNING r.*, u.ticks
 	), enqueued AS (
 		INSERT INTO {schema}.outbox (id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)

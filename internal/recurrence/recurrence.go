@@ -71,7 +71,7 @@ func parseCron(r Rule) (*Schedule, error) {
 		return nil, fmt.Errorf("the cron expression %.80q is invalid (%w): %s", r.Cron, err, hint)
 	}
 	wall, ok := parsed.(*cron.SpecSchedule)
-	if !ok {
+	if !ok || wall.Minute == 0 || wall.Hour == 0 {
 		return nil, fmt.Errorf("the cron expression %.80q is invalid: %s", r.Cron, hint)
 	}
 	wall.Location = time.UTC
