@@ -30,6 +30,20 @@ func Program(t testing.TB, names ...string) string {
 	return ""
 }
 
+// Python returns the path of a Python that has a module. The one on PATH may be a
+// private installation, which does not see the system's packages.
+func Python(t testing.TB, module string) string {
+	t.Helper()
+	var err error
+	for _, python := range []string{"python3", "/usr/bin/python3"} {
+		if err = exec.CommandContext(t.Context(), python, "-c", "import "+module).Run(); err == nil { //nolint:gosec // The test names the module.
+			return Program(t, python)
+		}
+	}
+	lacks(t, "Python with "+module, fmt.Errorf("import %s in Python: %w", module, err))
+	return ""
+}
+
 // PostgresProgram returns the path of a client of the server, such as psql or pg_dump.
 func PostgresProgram(t testing.TB, server *stack.Postgres, name string) string {
 	t.Helper()
