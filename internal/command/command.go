@@ -106,7 +106,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.SetUsageTemplate(root.UsageTemplate() + exitCodes)
 	a.bindCommon(root.PersistentFlags())
 	root.AddCommand(
-		a.migrateCommand(), a.runCommand(), a.statusCommand(), a.parkedCommand(), a.scheduledCommand(), a.anomaliesCommand(), a.traceCommand(),
+		a.migrateCommand(), a.runCommand(), a.forwardCommand(), a.statusCommand(), a.parkedCommand(), a.scheduledCommand(), a.anomaliesCommand(), a.traceCommand(),
 		a.reconcileCommand(), a.replayCommand(), a.reprocessCommand(), a.eraseCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
 		a.pauseCommand(), a.resumeCommand(), a.sagasCommand(),
 	)

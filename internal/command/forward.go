@@ -150,8 +150,17 @@ func (o *forwardOptions) check() error {
 		return mistake("say where to post with --url or WEBHOOK_URL")
 	case p.MaxAttempts < 1 || p.Concurrency < 1:
 		return mistake("--max-attempts and --concurrency must be 1 or more")
-	case p.BreakAfter < 0 || !(p.PerSecond >= 0) || math.IsInf(p.PerSecond, 0):
-		return mistake("--break-after and --per-second must be numbers above 0, or 0 for none")
+	// Run would refuse the rest too, but only once PostgreSQL answers, and by their names in Go.
+	case p.BreakAfter != 0 && (p.BreakAfter < 2 || p.BreakAfter > 1000):
+		return mistake("--break-after must be 2 to 1000 keys, or 0 for no breaker")
+	case p.PerSecond != 0 && !(1e-6 <= p.PerSecond && p.PerSecond <= 1e6):
+		return mistake("--per-second must be 0.000001 to 1000000, or 0 for no limit")
+	case p.Timeout < time.Millisecond || p.Timeout > day:
+		return mistake("--timeout must be 1ms to 1d")
+	case p.MaxRetryDelay < p.RetryDelay:
+		return mistake("--max-retry-delay is less than --retry-delay: raise it")
+	case 0 < o.retention.Duration && o.retention.Duration < time.Second:
+		return mistake("--retention must be 1s or more")
 	}
 	return nil
 }

@@ -148,20 +148,28 @@ func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 	}
 }
 
-// Without the breaker, the 30 failures would use up the attempts of every key.
+// Without the breaker, the third failure would park a message.
 func TestForwardOutlastsAnOutageAndObeysAPause(t *testing.T) {
 	t.Parallel()
 	s, failures := newSite(t), 0
 	r := newReceiver(t, func(int, http.Header) int {
-		if failures++; failures <= 8 {
+		if failures++; failures <= 3 {
 			return http.StatusBadGateway
 		}
 		return http.StatusOK
 	})
-	s.enqueueNumbered(numberedKeys)
-	_, log := s.forward("--url", r.url, "--break-after", "3", "--max-attempts", "2", "--retry-delay", "1s", "--concurrency", "1")
-	r.await(t, numberedKeys)
+	s.enqueueNumbered(2)
+	_, log := s.forward("--url", r.url, "--break-after", "2", "--max-attempts", "2", "--retry-delay", "1s", "--concurrency", "1")
+	r.await(t, 2)
 	require.Contains(t, log.String(), "requests are not signed")
+
+	s.expect(0, "pause", "--consumer", "hooks")
+	testenv.Eventually(t, "the pause to begin", func() bool { return strings.Contains(log.String(), "paused") })
+	s.enqueueNumbered(1)
+	testenv.Eventually(t, "the event to be held", func() bool { return s.status().Consumers[0].Held == 1 })
+	require.Empty(t, r.callsOf(2))
+	s.expect(0, "resume", "--consumer", "hooks")
+	r.await(t, 3)
 }
 
 func TestForwardNamesAMistakeAndShowsNoSecret(t *testing.T) {

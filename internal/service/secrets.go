@@ -51,7 +51,7 @@ func rereadFiles(cfg *pgxpool.Config, parse func() (*pgxpool.Config, error)) {
 // path, whatever the URL says. It fails if the file holds none now.
 func UsePasswordFile(cfg *pgxpool.Config, path string) error {
 	read := func(conn *pgx.ConnConfig) (err error) {
-		if conn.Password, err = readPassword(path); err != nil {
+		if conn.Password, err = ReadSecret(path); err != nil {
 			return fmt.Errorf("DATABASE_PASSWORD_FILE (--database-password-file) must name a file that holds only the password: %w", err)
 		}
 		return nil
@@ -60,8 +60,9 @@ func UsePasswordFile(cfg *pgxpool.Config, path string) error {
 	return read(cfg.ConnConfig)
 }
 
-// readPassword never shows the path, which by a common slip is the password itself.
-func readPassword(path string) (string, error) {
+// ReadSecret returns the one line of a file. Its errors never show the path, which by
+// a common slip is the secret itself.
+func ReadSecret(path string) (string, error) {
 	var content []byte
 	info, err := os.Stat(path)
 	if err == nil {
