@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
+	"github.com/pgonce/pgonce/internal/wire"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/webhook"
 )

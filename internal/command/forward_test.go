@@ -2,6 +2,7 @@ package command
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -163,8 +164,8 @@ func TestForwardOutlastsAnOutageAndObeysAPause(t *testing.T) {
 	r.await(t, 2)
 	require.Contains(t, log.String(), "requests are not signed")
 
-	s.expect(0, "pause", "--consumer", "hooks")
-	testenv.Eventually(t, "the pause to begin", func() bool { return strings.Contains(log.String(), "paused") })
+	s.expect(0, "pause", "--consumer", "hooks", "--type", "order.placed")
+	testenv.Eventually(t, "the pause to begin", func() bool { return strings.Contains(log.String(), "paused by an operator") })
 	s.enqueueNumbered(1)
 	testenv.Eventually(t, "the event to be held", func() bool { return s.status().Consumers[0].Held == 1 })
 	require.Empty(t, r.callsOf(2))

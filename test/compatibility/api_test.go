@@ -118,7 +118,7 @@ func TestImportsRunOneWay(t *testing.T) {
 	layers := [][]string{
 		{"migrations", "outbox", "relay", "inbox", "machine", "httponce"},
 		{"kafka", "rabbitmq", "rocketmq", "inbox/redisfilter", "pgoncetest"},
-		{"admin"},
+		{"admin", "webhook"},
 		{"admin/dashboard", "conformance"},
 	}
 	layerOf := func(dir string) int {
