@@ -1,7 +1,6 @@
 package command
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -84,7 +83,7 @@ are retried. Redirects are not followed. Run two or more to outlast a crash.`,
 
 // inFlags rewords the errors of the packages that forward configures.
 var inFlags = strings.NewReplacer("webhook: ", "", "inbox: ", "", "Config.Secrets", "WEBHOOK_SECRET (or WEBHOOK_SECRET_FILE)", "Config.Authorization", "WEBHOOK_AUTHORIZATION",
-	"the URL", "--url", "Config.Consumer", "--consumer", "Config.Retention", "--inbox-retention", "SourceConfig.Topics", "--topic")
+	"the URL", "--url", "Config.Consumer", "--consumer", "Config.Retention", "--inbox-retention")
 
 // forward checks all configuration before it connects or logs, so that a mistake
 // is the only line written.
@@ -100,11 +99,11 @@ func (a *app) forward(ctx context.Context, o *forwardOptions) error {
 	if err != nil {
 		return mistake("%s", inFlags.Replace(err.Error()))
 	}
-	pool, name, err := a.openInboxDatabase(ctx, &o.connectionFlags)
+	shown, err := a.openOperated(ctx, &o.connectionFlags)
 	if err != nil {
 		return err
 	}
-	source, from, err := a.forwardSource(ctx, o)
+	pool, name, source, err := a.openForwarding(ctx, o)
 	if err != nil {
 		return err
 	}
@@ -118,12 +117,16 @@ func (a *app) forward(ctx context.Context, o *forwardOptions) error {
 	endpoint.Handle(in, inbox.AnyType)
 	in.SetPolicy(inbox.AnyType, o.policy)
 
-	return a.serve(ctx, &o.server, func(ctx context.Context, adminAddr string) error {
-		if err := o.awaitDatabase(ctx, pool, name); err != nil {
+	return a.serve(ctx, &o.server, shown, func(ctx context.Context, adminAddr string) error {
+		if err := o.awaitDatabase(ctx, func(ctx context.Context) error { return name.Check(ctx, pool) }); err != nil {
 			return err
 		}
 		if len(secrets) == 0 {
 			o.log.Warn("requests are not signed: set WEBHOOK_SECRET or WEBHOOK_SECRET_FILE")
+		}
+		from := "the outbox"
+		if _, ok := source.(*kafka.Source); ok {
+			from = "Kafka"
 		}
 		o.log.Info("started", "version", buildInfo().Version, "schema", name, "admin_addr", adminAddr,
 			"from", from, "topics", source.Topics(), "endpoint", fmt.Sprint(endpoint))
@@ -150,6 +153,8 @@ func (o *forwardOptions) check() error {
 		return mistake("say what to forward with --topic")
 	case o.url == "":
 		return mistake("say where to post with --url or WEBHOOK_URL")
+	case len(o.consumerURLs) > 1:
+		return mistake("forward keeps its inbox in one database: give --consumer-database-url (CONSUMER_DATABASE_URLS) once, or leave it out")
 	case p.MaxAttempts < 1 || p.Concurrency < 1:
 		return mistake("--max-attempts and --concurrency must be 1 or more")
 	// Run would refuse the rest too, but only once PostgreSQL answers, and by their names in Go.
@@ -180,47 +185,26 @@ func (o *forwardOptions) secrets(given string) (_ []string, err error) {
 	return items(given), nil
 }
 
-// openInboxDatabase returns a pool on the consumer's database, which is the outbox's unless another is given.
-func (a *app) openInboxDatabase(ctx context.Context, s *connectionFlags) (*pgxpool.Pool, schema.Name, error) {
-	name, err := schema.Parse(cmp.Or(s.consumerSchema, a.schema))
+// openForwarding returns the inbox's pool and schema, and what it is to read. The inbox
+// is where the other commands would look for it, given the same flags.
+func (a *app) openForwarding(ctx context.Context, o *forwardOptions) (*pgxpool.Pool, schema.Name, inbox.Source, error) {
+	outboxPool, outboxSchema, err := a.openDatabase(ctx)
 	if err != nil {
-		return nil, "", mistake("--consumer-schema or --schema: %w", err)
+		return nil, "", nil, err
 	}
-	url := a.databaseURL
-	if len(s.consumerURLs) > 1 {
-		return nil, "", mistake("forward keeps its inbox in one database: give --consumer-database-url (CONSUMER_DATABASE_URLS) once, or leave it out")
-	} else if len(s.consumerURLs) == 1 {
-		url = s.consumerURLs[0]
-	}
-	pool, err := a.open(ctx, url)
+	cfg, err := a.adminConfig(ctx, &o.connectionFlags, schema.Patterns{string(outboxSchema)})
 	if err != nil {
-		return nil, "", mistake("%w", err)
+		return nil, "", nil, err
 	}
-	return pool, name, nil
-}
-
-// forwardSource returns what to read, and its name for the log.
-func (a *app) forwardSource(ctx context.Context, o *forwardOptions) (_ inbox.Source, from string, _ error) {
-	flags, ok := o.broker.(kafkaFlags)
-	if !ok || !flags.Given() {
-		pool, name, err := a.openDatabase(ctx)
-		if err != nil {
-			return nil, "", err
-		}
-		return inbox.FromOutboxWith(pool, inbox.OutboxConfig{Schema: string(name), Retention: o.retention.Duration, Archive: o.archive}, o.topics...), "the outbox", nil
+	var source inbox.Source
+	if cfg.Kafka == nil {
+		source = inbox.FromOutboxWith(outboxPool, inbox.OutboxConfig{Schema: string(outboxSchema), Retention: o.retention.Duration, Archive: o.archive}, o.topics...)
+	} else if source, err = kafka.NewSource(*cfg.Kafka, kafka.SourceConfig{Topics: o.topics, Group: cfg.Groups[o.consumer]}); err != nil {
+		return nil, "", nil, mistake("%w", err)
 	}
-	config, err := flags.Config(a.getenv)
-	if err != nil {
-		return nil, "", mistake("%w", err)
+	if len(cfg.Consumers) > 0 {
+		return cfg.Consumers[0].Pool, schema.Name(cfg.Consumers[0].Schema), source, nil
 	}
-	groups, err := o.groupsByConsumer()
-	if err != nil {
-		return nil, "", err
-	}
-	config.Logger = o.log
-	source, err := kafka.NewSource(config, kafka.SourceConfig{Topics: o.topics, Group: groups[o.consumer]})
-	if err != nil {
-		return nil, "", mistake("%s", inFlags.Replace(err.Error()))
-	}
-	return source, "Kafka", nil
+	pool, name, err := a.openDatabase(ctx) // A pool of its own, so that a busy inbox never delays the reader's lease.
+	return pool, name, source, err
 }

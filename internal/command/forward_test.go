@@ -84,18 +84,20 @@ func (r *receiver) callsOf(n int) []call {
 func (s *site) forward(args ...string) (process, *stack.Output) {
 	addr, log := stack.FreeAddr(), &stack.Output{}
 	args = append([]string{"forward", "--consumer", "hooks", "--topic", s.topic, "--admin-addr", addr, "--log-level", "debug"}, args...)
-	background(s.t, func(ctx context.Context) error {
-		if code := Kafka().Execute(ctx, args, func(name string) string { return s.env[name] }, log, log); code != 0 {
-			return fmt.Errorf("exit code %d: %s", code, log)
-		}
-		return nil
-	})
+	background(s.t, func(ctx context.Context) error { return s.runUntilStopped(ctx, log, args...) })
 	return process{t: s.t, addr: addr}, log
+}
+
+func (s *site) runUntilStopped(ctx context.Context, log *stack.Output, args ...string) error {
+	if code := Kafka().Execute(ctx, args, func(name string) string { return s.env[name] }, log, log); code != 0 {
+		return fmt.Errorf("exit code %d: %s", code, log)
+	}
+	return nil
 }
 
 func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 	t.Parallel()
-	for _, from := range []string{"the outbox", "Kafka"} {
+	for _, from := range []string{"the outbox", "an outbox in another database", "Kafka"} {
 		t.Run(from, func(t *testing.T) {
 			t.Parallel()
 			const flaky, throttled, poison = 5, 6, 7
@@ -115,8 +117,13 @@ func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 			file := filepath.Join(t.TempDir(), "secret")
 			require.NoError(t, os.WriteFile(file, []byte(signingSecret+"\n"), 0o600))
 			args := []string{"--url", strings.Replace(r.url, "//", "//app:hunter2@", 1) + "/events?token=hunter2", "--secret-file", file, "--retry-delay", "10ms"}
-			if from == "Kafka" {
-				s.start("relay")
+			if from == "an outbox in another database" {
+				s.env["CONSUMER_DATABASE_URLS"], s.env["PGONCE_CONSUMER_SCHEMA"] = testenv.Database(t), "pgonce"
+				s.expect(0, "migrate", "--database-url", s.env["CONSUMER_DATABASE_URLS"], "--schema", "pgonce")
+			} else if from == "Kafka" {
+				background(t, func(ctx context.Context) error {
+					return s.runUntilStopped(ctx, &stack.Output{}, "run", s.kafkaFlag(), "--admin-addr", "127.0.0.1:0")
+				})
 				args = append(args, s.kafkaFlag(), "--group", "hooks="+s.schema)
 			}
 			s.enqueueNumbered(4 * numberedKeys)
@@ -142,7 +149,7 @@ func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 			p.await("/readyz", http.StatusOK)
 			p.await("/metrics", http.StatusOK, "pgonce_inbox_", `consumer="hooks"`)
 			p.await("/", http.StatusOK, "hooks")
-			require.Contains(t, log.String(), `"from":"`+from+`"`)
+			require.Equal(t, from == "Kafka", strings.Contains(log.String(), `"from":"Kafka"`))
 			require.NotContains(t, log.String()+parked, "hunter2")
 			require.NotContains(t, log.String()+parked, signingSecret[6:20])
 		})

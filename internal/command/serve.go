@@ -5,17 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"go.opentelemetry.io/otel/metric"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/internal/flagenv"
 	"github.com/pgonce/pgonce/internal/pace"
-	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/service"
 )
 
@@ -66,15 +67,27 @@ func (a *app) untilStopped(s *server, run func(context.Context) error) func(*cob
 	}
 }
 
+// operated gives the gauges and the dashboard of one outbox, or of many. They have
+// their own pools, so a slow reading never delays a lease.
+type operated struct {
+	observe func(metric.MeterProvider) (stop func() error, err error)
+	newPage func(dashboard.Config) (http.Handler, error)
+}
+
+func (a *app) openOperated(ctx context.Context, connections *connectionFlags) (operated, error) {
+	operations, err := a.openAdmin(ctx, connections)
+	return operated{
+		observe: operations.Observe,
+		newPage: func(cfg dashboard.Config) (http.Handler, error) { return dashboard.New(operations, cfg) },
+	}, err
+}
+
 // serve answers on the admin address for as long as work runs. /readyz passes when
 // ready and each of checks do.
-func (a *app) serve(ctx context.Context, s *server, work func(ctx context.Context, adminAddr string) error, ready func() error, checks ...func(context.Context) error) error {
-	// The gauges and the dashboard have their own pool, so a slow reading never delays a lease.
-	operations, err := a.openAdmin(ctx, &s.connectionFlags)
-	if err != nil {
-		return err
-	}
-	if _, err := operations.Observe(s.telemetry.MeterProvider); err != nil {
+func (a *app) serve(ctx context.Context, s *server, shown operated, work func(ctx context.Context, adminAddr string) error,
+	ready func() error, checks ...func(context.Context) error,
+) error {
+	if _, err := shown.observe(s.telemetry.MeterProvider); err != nil {
 		return err
 	}
 	listener, err := service.Listen(ctx, "ADMIN_ADDR", cmp.Or(s.adminAddr, s.defaultAddr))
@@ -82,7 +95,7 @@ func (a *app) serve(ctx context.Context, s *server, work func(ctx context.Contex
 		return mistake("%w", err)
 	}
 	defer listener.Close()
-	page, err := s.dashboard.handler(operations, listener.Addr(), a.getenv("ADMIN_TOKEN"), s.log)
+	page, err := s.dashboard.handler(shown.newPage, listener.Addr(), a.getenv("ADMIN_TOKEN"), s.log)
 	if err != nil {
 		return err
 	}
@@ -99,13 +112,13 @@ func (a *app) serve(ctx context.Context, s *server, work func(ctx context.Contex
 	return group.Wait()
 }
 
-// awaitDatabase waits until PostgreSQL answers, and fails if the schema is not migrated.
-func (s *server) awaitDatabase(ctx context.Context, pool *pgxpool.Pool, name schema.Name) error {
+// awaitDatabase waits until check passes, and fails if it finds that the schema is not migrated.
+func (s *server) awaitDatabase(ctx context.Context, check func(context.Context) error) error {
 	defer s.starting.Clear()
 	return service.Await(ctx, s.log, "PostgreSQL", func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 		defer cancel()
-		err := name.Check(ctx, pool)
+		err := check(ctx)
 		if err != nil {
 			s.starting.Fail(fmt.Errorf("reach PostgreSQL: %w", err))
 		}
