@@ -82,6 +82,9 @@ func outOfReach() []string {
 // while anything is undelivered; that error matches [ErrInvalid]. After a later
 // error the report says how far it got, and running it again finishes the work.
 func (a *Admin) Erase(ctx context.Context, o EraseOptions) (EraseReport, error) {
+	if o.Tenant == "" { // The key may have been copied in its stored form.
+		o.Tenant, o.Key = identity.Unfold(o.Key)
+	}
 	e := operatordb.Erasure{ID: uuid.NewString(), Key: folded(o.Tenant, o.Key), BizID: o.BizID, Tenant: o.Tenant, By: note(o.By), Reason: note(o.Reason), Discard: o.Discard}
 	switch {
 	case (o.Key == "") == (o.BizID == ""):

@@ -18,6 +18,10 @@ import (
 // enqueued under the returned context carry m's correlation, tenant and baggage,
 // and m as their cause. The context of any other handler names its message already.
 func CausedBy(ctx context.Context, m Message) context.Context {
+	// A loop that assigns to ctx must not hand one message's baggage to the next.
+	if before := handling.From(ctx); before != nil && !before.Batch && before.Identity != m.parts() {
+		ctx = baggage.ContextWithoutBaggage(ctx)
+	}
 	return handling.CausedBy(withBaggage(ctx, &m), m.asCause())
 }
 

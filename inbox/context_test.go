@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/baggage"
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/handling"
@@ -71,6 +72,13 @@ func TestContextTravelsToFollowUpEvents(t *testing.T) {
 			require.Equal(t, []map[string]string{{"source": identity.Fold("acme", "stock")}}, w.headersOf("sum acme"), "without a cause, only the tenant travels")
 		}
 	})
+}
+
+func TestOneMessagesBaggageNeverReachesTheNext(t *testing.T) {
+	t.Parallel()
+	ctx := inbox.CausedBy(t.Context(), inbox.Message{Identity: inbox.Identity{BizID: "1"}, Headers: map[string]string{wire.Baggage: "plan=gold"}})
+	require.Equal(t, 1, baggage.FromContext(ctx).Len())
+	require.Zero(t, baggage.FromContext(inbox.CausedBy(ctx, inbox.Message{Identity: inbox.Identity{BizID: "2"}})).Len())
 }
 
 func TestOnceHandsItsTenantOn(t *testing.T) {
