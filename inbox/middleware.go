@@ -14,7 +14,8 @@ import (
 // Middleware runs around each call of a handler, inside its transaction, and so
 // never for a duplicate. messages has one message, or a batch handler's batch,
 // which is of one tenant; do not change them. tx is the handler's transaction,
-// also where the handler sees that through database/sql.
+// also where the handler sees that through database/sql. Of an effect, only the
+// commit function is wrapped.
 //
 // next decodes the payloads and runs the handler. Call it once, with ctx or a
 // context made from it, or else return an error. Middleware may replace the

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/inbox"
+	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
@@ -141,4 +142,26 @@ func TestContainedWhenOnParkedHangs(t *testing.T) {
 	require.NoError(t, c.stop())
 	require.Equal(t, []string{"a", "b"}, []string{await(t, entered), await(t, entered)})
 	require.Empty(t, entered)
+}
+
+func TestAnEffectHasItsTenantMiddlewareAndCallback(t *testing.T) {
+	w, parked, wrapped := newParallelWorld(t), make(chan string, 10), make(chan string, 10)
+	c := w.buildEffect(inbox.Config{OnParked: func(_ context.Context, m inbox.Message, _ string) { parked <- m.Tenant }},
+		inbox.Policy{GroupBy: inbox.ByTenant}, func(_ context.Context, m inbox.Message) error {
+			if m.Tenant == "acme" {
+				return inbox.Permanent(errors.New("refused"))
+			}
+			return nil
+		}, nil)
+	c.Use(func(ctx context.Context, _ pgx.Tx, ms []inbox.Message, next next) error {
+		wrapped <- handling.Tenant(ctx) + " " + ms[0].BizID
+		return next(ctx)
+	})
+	c.run(c.feed)
+	for _, tenant := range []string{"acme", "globex"} {
+		c.send(ofTenant(tenant, record("k", 0)), ofTenant(tenant, record("k", 1))).await()
+	}
+	require.Equal(t, []string{"acme", "globex k-0", "globex k-1"}, []string{await(t, parked), await(t, wrapped), await(t, wrapped)})
+	w.awaitCount(aside, 2)
+	require.Equal(t, ids("k", 2), w.applied("k"))
 }
