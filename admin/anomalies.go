@@ -15,9 +15,9 @@ import (
 // [Admin.ClearAnomalies] takes it.
 type Anomaly struct {
 	// Kind is one of:
-	//   - "skipped": records left the broker before the consumer had read them;
+	//   - "skipped": records left the broker, or an outbox, before the consumer had read them;
 	//   - "mismatch": a message had the identity of an earlier one, but another payload;
-	//   - "rewind": the relay found its database back at an earlier state.
+	//   - "rewind": the relay or a reader found the outbox back at an earlier state.
 	Kind      string    `json:"kind"`
 	NoticedAt time.Time `json:"noticed_at"`
 	Database  string    `json:"database"`
@@ -76,7 +76,7 @@ const (
 
 // nextSteps has every kind of anomaly, with what an operator should do about it.
 var nextSteps = map[string]string{
-	kindSkipped: "Records left the broker unread. Send them again with `relay reconcile --consumer NAME --repair`, or ask their producer to. " +
+	kindSkipped: "Records were deleted unread. If the outbox still has them, send them again with `relay reconcile --consumer NAME --repair`, or else ask their producer to. " +
 		"Then run `relay anomalies clear skipped --consumer NAME`.",
 	kindMismatch: "A producer used one biz ID for different payloads, and the later ones were skipped or parked. See `relay anomalies list mismatch`, " +
 		"and give each operation a biz ID of its own. Then run `relay anomalies clear mismatch --consumer NAME`.",

@@ -59,7 +59,7 @@ func TestLoudAnomaliesStayInTheStatusUntilTheyAreCleared(t *testing.T) {
 		details = append(details, one.Detail)
 	}
 	require.Equal(t, []string{
-		"the relay had read up to position 90, and the outbox went back to 70",
+		"events had been read up to position 90, and the outbox went back to 70",
 		"partition 0, 20 unread from offset 3: retention removed them",
 		"partition 1, 7 unread from offset 5: the log was truncated",
 		"partition 0, an unknown number unread from offset 9: the topic was deleted and made again",

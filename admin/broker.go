@@ -84,6 +84,9 @@ func (a *Admin) addLags(ctx context.Context, consumers []ConsumerStatus) {
 }
 
 func (a *Admin) addLag(ctx context.Context, c *ConsumerStatus) {
+	if c.LagUnknown == readsAnotherOutbox {
+		return
+	}
 	if a.kafka == nil {
 		c.LagUnknown = noBroker
 		if a.other.Name != "" {

@@ -67,6 +67,7 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 		}
 	}
 	a = &working
+	var withoutRelay bool
 	var topics []string
 	var consumers []consumer
 	if usable {
@@ -79,7 +80,11 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			{"relay", a.checkFlow},
 			{"forecast", func(ctx context.Context) ([]Finding, error) { return a.forecastSizes(ctx, d.OutboxRetention) }},
 			{"topic", func(ctx context.Context) (_ []Finding, err error) {
-				topics, consumers, err = a.topicsInUse(ctx)
+				var excluded []string
+				if withoutRelay, excluded, err = a.own.outbox().Routing(ctx); err == nil {
+					topics, consumers, err = a.topicsInUse(ctx)
+				}
+				topics = slices.DeleteFunc(topics, func(topic string) bool { return slices.Contains(excluded, topic) })
 				return nil, err
 			}},
 		} {
@@ -94,6 +99,9 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 	}
 	if slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == strings.ToLower(cmp.Or(a.other.Name, "Kafka")) }) {
 		return findings // The verdict has found that no broker answers.
+	}
+	if withoutRelay && a.kafka == nil && a.other.Name == "" {
+		return findings
 	}
 	return append(findings, a.checkKafka(ctx, d, topics, consumers)...)
 }
@@ -185,7 +193,7 @@ func (a *Admin) checkFlow(ctx context.Context) ([]Finding, error) {
 func verdictFindings(s Status) (findings []Finding) {
 	checks := map[string]string{
 		kindDatabase: "connection", kindBroker: strings.ToLower(s.brokerName()), kindParked: "parked",
-		kindNoRelay: "relay", kindRelayFrozen: "relay", kindCannotPublish: "relay", kindOutboxStalled: "relay",
+		kindNoRelay: "relay", kindRelayFrozen: "relay", kindCannotPublish: "relay", kindOutboxStalled: "relay", kindTopicUnread: "topic",
 		kindSkipped: "anomalies", kindMismatch: "anomalies", kindRewind: "anomalies",
 	}
 	for _, p := range s.Verdict.Problems {
@@ -200,7 +208,11 @@ func verdictFindings(s Status) (findings []Finding) {
 		}
 		findings = append(findings, f)
 	}
-	for _, fine := range []Finding{{levelOK, "relay", s.ActiveRelay + " is active", ""}, {levelOK, "parked", "nothing is parked", ""}} {
+	relay := s.ActiveRelay + " is active"
+	if s.WithoutRelay {
+		relay = "consumers read the outbox themselves, so no relay is needed"
+	}
+	for _, fine := range []Finding{{levelOK, "relay", relay, ""}, {levelOK, "parked", "nothing is parked", ""}} {
 		if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == fine.Check }) {
 			findings = append(findings, fine)
 		}

@@ -60,7 +60,7 @@ func observeEach(provider metric.MeterProvider, withBroker bool, collect func(co
 		held        = gauge("outbox.held", "{event}", "Events behind a parked event of their key.")
 		gaps        = gauge("outbox.gaps", "{gap}", "Open ranges of positions below the mark.")
 		oldestGap   = gauge("outbox.oldest_gap_age", "s", "How long the oldest gap has been open.")
-		leased      = gauge("outbox.leased", "", "1 while some relay holds the lease.")
+		leased      = gauge("outbox.leased", "", "1 while some relay holds the lease. Absent where the outbox has only readers.")
 		inboxParked = gauge("inbox.parked", "{message}", "Messages that wait for an operator.")
 		inboxHeld   = gauge("inbox.held", "{message}", "Messages that wait for their key, a pause or their turn.")
 		retrying    = gauge("inbox.retrying", "{message}", "Messages that wait for their next attempt.")
@@ -93,7 +93,9 @@ func observeEach(provider metric.MeterProvider, withBroker bool, collect func(co
 			o.ObserveFloat64(held, float64(s.Held))
 			o.ObserveFloat64(gaps, float64(s.Gaps))
 			o.ObserveFloat64(oldestGap, s.OldestGapSeconds)
-			o.ObserveFloat64(leased, oneIf(s.ActiveRelay != ""))
+			if !s.WithoutRelay {
+				o.ObserveFloat64(leased, oneIf(s.ActiveRelay != ""))
+			}
 		}
 		for _, c := range s.Consumers {
 			name := metric.WithAttributes(attribute.String("consumer", c.Name))
@@ -144,7 +146,7 @@ type problemSeries struct{ kind, consumer string }
 
 // problemCounts has a zero for each kind that only this gauge reports.
 func problemCounts(s Status) map[problemSeries]int {
-	counts := map[problemSeries]int{{kind: kindBroker}: 0, {kind: kindRelayFrozen}: 0, {kind: kindCannotPublish}: 0}
+	counts := map[problemSeries]int{{kind: kindBroker}: 0, {kind: kindRelayFrozen}: 0, {kind: kindCannotPublish}: 0, {kind: kindTopicUnread}: 0}
 	for _, c := range s.Consumers {
 		for _, kind := range []string{kindConsumerDown, kindPaused, kindBreakerOpen, kindLimit} {
 			counts[problemSeries{kind, c.Name}] = 0

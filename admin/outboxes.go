@@ -74,5 +74,5 @@ func (o Outbox) Status(ctx context.Context, exact bool) (s Status, inUse bool) {
 		s.Unreadable = []Unreadable{{Database: s.Database, Schema: s.Schema, Outbox: true, Error: safe.Text(read.err.Error(), maxErrorBytes)}}
 	}
 	s.Verdict = judge(s, time.Now())
-	return s, read.err != nil || s.ActiveRelay != "" || s.Mark+s.Pending+s.Scheduled+s.Parked+s.Held+int64(len(s.Anomalies)) > 0
+	return s, read.err != nil || s.ActiveRelay != "" || len(s.Readers) > 0 || s.Mark+s.Pending+s.Scheduled+s.Parked+s.Held+int64(len(s.Anomalies)) > 0
 }

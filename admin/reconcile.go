@@ -72,6 +72,8 @@ type reconciler struct {
 	*Admin
 	ReconcileOptions
 	inbox consumer
+	// reader is set for a consumer that reads the outbox itself.
+	reader *Reader
 	// inFlightSince says, by topic, from when on a published event may still be on its way.
 	inFlightSince map[string]time.Time
 	report        ReconcileReport
@@ -81,6 +83,8 @@ type reconciler struct {
 // neither applied, set aside nor still to read. It streams, holding 10,000
 // events at a time and no long transaction. After an error the report says how
 // far it got.
+//
+// For a [Reader] every event counts as published, and as in flight until it has passed it.
 //
 // It looks for the identity that the producer gave, so it does not suit a
 // consumer that derives identities of its own.
@@ -119,6 +123,11 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 // was measured. So either the lag counts it, or the consumer had acknowledged it,
 // which it does only after its claim has committed.
 func (r *reconciler) measureInFlight(ctx context.Context) error {
+	readers, err := r.Readers(ctx)
+	if reader, ok := slowest(readers, r.inbox.Name); ok || err != nil {
+		r.reader = &reader
+		return err
+	}
 	now, err := r.own.Now(ctx)
 	if err != nil {
 		return err
@@ -146,7 +155,11 @@ func (r *reconciler) measureInFlight(ctx context.Context) error {
 
 // compare deals with one window of the log.
 func (r *reconciler) compare(ctx context.Context, w outboxstore.Window) error {
-	published, err := w.Published(ctx, r.inbox.Topics)
+	choose := w.Published
+	if r.reader != nil {
+		choose = w.Originals
+	}
+	published, err := choose(ctx, r.inbox.Topics)
 	if err != nil {
 		return err
 	}
@@ -155,13 +168,13 @@ func (r *reconciler) compare(ctx context.Context, w outboxstore.Window) error {
 	if err != nil || len(unclaimed) == 0 {
 		return err
 	}
-	sent, err := r.own.outbox().LastSent(ctx, unclaimed)
+	inFlight, err := r.inFlight(ctx, unclaimed)
 	if err != nil {
 		return err
 	}
 	var missing []outboxstore.Published
 	for i, e := range unclaimed {
-		if sent[i].IsZero() || !sent[i].Before(r.inFlightSince[e.Topic]) {
+		if inFlight[i] {
 			r.report.InFlight++
 			continue
 		}
@@ -177,6 +190,20 @@ func (r *reconciler) compare(ctx context.Context, w outboxstore.Window) error {
 		return err
 	}
 	return nil
+}
+
+// inFlight says of each event whether it, or a copy of it, may still be on its way to the consumer.
+func (r *reconciler) inFlight(ctx context.Context, events []outboxstore.Published) ([]bool, error) {
+	if r.reader != nil {
+		positions, err := r.own.outbox().LastPositions(ctx, events)
+		return convert(positions, func(position int64) bool { return position > r.reader.Position }), err
+	}
+	sent, err := r.own.outbox().LastSent(ctx, events)
+	inFlight := make([]bool, len(sent))
+	for i, at := range sent {
+		inFlight[i] = at.IsZero() || !at.Before(r.inFlightSince[events[i].Topic])
+	}
+	return inFlight, err
 }
 
 // unclaimed counts the events that the inbox accounts for and returns the rest.

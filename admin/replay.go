@@ -27,7 +27,7 @@ type ReplayOptions struct {
 
 // Replay appends a copy of each chosen event to the outbox, in the original
 // order, for the active relay to send, and returns how many. It takes only
-// events that have been published and that retention has kept. After an error
+// events that have been published, or are only for readers, and that retention has kept. After an error
 // the count says how far it got; running it again is harmless.
 //
 // A copy has the event's ID, identity and time, so a consumer skips what it has
@@ -43,7 +43,7 @@ func (a *Admin) Replay(ctx context.Context, r ReplayOptions) (replayed int64, er
 		}
 	}
 	err = a.walk(ctx, r, func(w outboxstore.Window) error {
-		events, err := w.Published(ctx, nil)
+		events, err := w.Replayable(ctx)
 		if err != nil {
 			return err
 		}

@@ -50,6 +50,14 @@ type Status struct {
 	// Mark is the highest position that the relay has dealt with.
 	Mark int64 `json:"mark"`
 
+	// Readers are the consumers that read the outbox themselves, the slowest first.
+	Readers []Reader `json:"readers"`
+	// WithoutRelay says that there are Readers and no relay has run, so none is missed.
+	// Only scheduled events are ever Pending then.
+	WithoutRelay bool `json:"without_relay"`
+	// ExcludedTopics are those that the relay leaves to the Readers. Their events are not Pending.
+	ExcludedTopics []string `json:"excluded_topics"`
+
 	// Gaps counts the ranges of positions below Mark that are not yet seen.
 	// They delay no other event.
 	Gaps             int64   `json:"gaps"`
@@ -121,7 +129,8 @@ type ConsumerStatus struct {
 	// taken none in the last minute.
 	LastClaim time.Time `json:"last_claim,omitzero"`
 	Idle      bool      `json:"idle"`
-	// Lag counts the messages at the broker that are not yet acknowledged, and
+	// Lag counts the messages at the broker, or for a [Reader] in the outbox, that
+	// are not yet acknowledged, and
 	// LagSeconds is the age of the oldest. Where LagUnknown gives a reason, both are 0.
 	Lag        int64   `json:"lag"`
 	LagSeconds float64 `json:"lag_seconds"`

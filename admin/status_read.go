@@ -50,6 +50,7 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 		}
 		s.Consumers, s.Anomalies, cost = append(s.Consumers, d.value.Consumers...), append(s.Anomalies, d.value.Anomalies...), max(cost, d.value.cost)
 	}
+	s.takeLagsFromReaders()
 	s.Verdict = a.judge(s)
 	if err == nil {
 		_, err = sortOut(answers)
@@ -104,6 +105,9 @@ func (a *Admin) outboxStatus(ctx context.Context, most int64) (Status, error) {
 	if err == nil {
 		err = a.addRelayState(ctx, &s)
 	}
+	if err == nil {
+		err = a.addReaders(ctx, &s, most)
+	}
 	return s, err
 }
 
@@ -119,6 +123,11 @@ func inboxStatuses(ctx context.Context, consumers []consumer, most int64) ([]Con
 			Parked: n.Parked, Retrying: n.Retrying, Held: n.Held, Estimated: n.Estimated, ParkedSince: n.ParkedSince,
 			OldestRetryingSeconds: n.OldestRetryingSeconds, OverdueSeconds: n.OverdueSeconds, UnfinishedReprocessSeconds: n.UnfinishedReprocessSeconds,
 			LastClaim: n.LastClaim, Idle: n.Now.Sub(n.LastClaim) > downAfter,
+		}
+		if reads, err := c.inboxes().ReadsAnOutbox(ctx, c.Name); err != nil {
+			return nil, err
+		} else if reads {
+			statuses[i].LagUnknown = readsAnotherOutbox // unless it turns out to be this one
 		}
 		if err := c.addPausesAndLimits(ctx, &statuses[i]); err != nil {
 			return nil, err

@@ -18,7 +18,8 @@ type Step struct {
 	// At is by the clock of Database. A state that lasts has the present time.
 	At time.Time `json:"at"`
 	// What is, in an outbox: "scheduled", "enqueued", "pending", "published",
-	// "replayed", "parked", "held", "retried", "discarded", "erased" or "archived".
+	// "replayed", "parked", "held", "retried", "discarded", "erased" or "archived";
+	// "left alone" by a relay that excludes its topic, or "unread" by a [Reader].
 	// With a Consumer it is "applied", "failed", "retrying", "parked", "held",
 	// "retried", "reprocessed", "reprocess discarded", "discarded", "intercepted", "archived",
 	// "mismatch" for another payload under an identity that was claimed already, or

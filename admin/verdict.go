@@ -33,8 +33,9 @@ type Problem struct {
 	//   - "cannot_publish": the relay has been unable to reach a broker, topic or partition for 5 seconds;
 	//   - "outbox_stalled": an event has been due for over a minute;
 	//   - "ticks_overdue", "recurring_invalid": a tick has been due for over a minute, or a recurring event has no valid schedule;
-	//   - "consumer_down": messages have waited a minute, in which the consumer has taken none;
+	//   - "consumer_down": messages have waited a minute, in which the consumer has taken none, or a reader is away;
 	//   - "consumer_stalled": the consumer is over five minutes behind, at the broker or with messages that are aside;
+	//   - "topic_unread": the relay excludes a topic that no reader reads;
 	//   - "parked": messages are parked, and others may be held behind them;
 	//   - "retrying": a message has been failing for over five minutes;
 	//   - "reprocess_unfinished": a reprocess has held its keys for over a minute without starting;
@@ -85,6 +86,7 @@ const (
 	kindPaused          = "paused"
 	kindBreakerOpen     = "breaker_open"
 	kindLimit           = "limit"
+	kindTopicUnread     = "topic_unread"
 	kindSagaStuck       = "saga_stuck"
 
 	kindTicksOverdue     = "ticks_overdue"
@@ -102,6 +104,7 @@ var severities = map[string]string{
 	kindSkipped: critical, kindRewind: critical,
 	kindSagaStuck:  warning,
 	kindLagUnknown: warning, kindParked: warning, kindRetrying: warning, kindUnfinished: warning, kindPaused: warning, kindBreakerOpen: warning, kindMismatch: warning,
+	kindTopicUnread: warning,
 }
 
 // judge decides from a status alone. now serves only to turn ages into times.
@@ -110,6 +113,7 @@ func judge(s Status, now time.Time) Verdict {
 	j.reach()
 	if !slices.ContainsFunc(s.Unreadable, func(u Unreadable) bool { return u.Outbox }) {
 		j.outbox()
+		j.readers()
 		j.recurring()
 	}
 	v := Verdict{Unchecked: []string{}}
@@ -210,9 +214,13 @@ func (j *judgement) reach() {
 
 func (j *judgement) outbox() {
 	pending := count(j.Pending, "pending", j.Estimated)
-	if j.ActiveRelay == "" {
+	if j.ActiveRelay == "" && !j.WithoutRelay {
+		nextStep := "Start `relay run`. If one is running, its /readyz says what it waits for."
+		if len(j.Readers) > 0 {
+			nextStep += " If the outbox is to have only readers from now on, run `relay readers drop --relay`."
+		}
 		j.add(Problem{Kind: kindNoRelay, Summary: fmt.Sprintf("no relay is active, and %s events are pending", pending), Since: j.ago(j.OldestPendingSeconds),
-			NextStep: "Start `relay run`. If one is running, its /readyz says what it waits for."}, "doctor")
+			NextStep: nextStep}, "doctor")
 	} else if exceeds(j.RelayOverdueSeconds, frozenAfter) {
 		j.add(Problem{Kind: kindRelayFrozen, Summary: "relay " + j.ActiveRelay + " has stopped renewing its lease", Since: j.ago(j.RelayOverdueSeconds),
 			NextStep: "It is frozen, dead or cut off from PostgreSQL. A standby takes over when the lease ends. Without one, restart it."}, "doctor")
@@ -260,6 +268,9 @@ func (j *judgement) consumer(c ConsumerStatus) {
 	groups := []string{"parked", "groups", "--consumer", c.Name}
 	held := count(c.Held, "held", c.Estimated)
 
+	if _, ok := slowest(j.Readers, c.Name); ok {
+		c.LagSeconds = 0 // It is judged as a reader.
+	}
 	// A pause or a limit is reason enough for taking nothing.
 	waited := max(c.LagSeconds, c.OverdueSeconds)
 	down := c.Idle && exceeds(waited, downAfter) && len(c.Pauses) == 0 && len(c.Limits) == 0
@@ -277,7 +288,7 @@ func (j *judgement) consumer(c ConsumerStatus) {
 			"A key's messages run one after another, so more instances do not help a busy key. Make its handler faster, raise the limits of its policy, or let the backlog drain.",
 			"parked", "list", "--consumer", c.Name)
 	}
-	if c.LagUnknown != "" && c.LagUnknown != noBroker && c.LagUnknown != notKafka && len(c.Topics) > 0 && j.BrokerError == "" {
+	if c.LagUnknown != "" && c.LagUnknown != noBroker && c.LagUnknown != readsAnotherOutbox && c.LagUnknown != notKafka && len(c.Topics) > 0 && j.BrokerError == "" {
 		add(kindLagUnknown, time.Time{}, "has a lag that cannot be read: "+c.LagUnknown, "Mend that, or a stall will go unnoticed.", "doctor")
 	}
 	if len(c.Limits) > 0 {
@@ -344,7 +355,7 @@ func (j *judgement) anomalies() {
 		summary, args := "the outbox's database has gone back to an earlier state", []string{"anomalies", "list", g.Kind}
 		switch g.Kind {
 		case kindSkipped:
-			summary = fmt.Sprintf("consumer %s has missed %s records, which left the broker unread", g.Consumer, n)
+			summary = fmt.Sprintf("consumer %s has missed %s records, which left the broker or the outbox unread", g.Consumer, n)
 		case kindMismatch:
 			summary = fmt.Sprintf("consumer %s got %s messages that reuse an identity for another payload", g.Consumer, n)
 		}

@@ -37,6 +37,19 @@ var situations = map[string]situation{
 	"idle, with nothing to do": {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 60 }, "", ""},
 	"only calls Once":          {func(_ *Status, c *ConsumerStatus) { c.Topics, c.LagUnknown = nil, "not allowed" }, "", ""},
 
+	"only readers": {func(s *Status, _ *ConsumerStatus) {
+		s.ActiveRelay, s.WithoutRelay, s.Readers = "", true, []Reader{{Consumer: "stock", SilentSeconds: 3600}}
+	}, "", ""},
+	"reader away": {func(s *Status, _ *ConsumerStatus) {
+		s.Readers = []Reader{{Consumer: "mail", SilentSeconds: 61, HoldsRetention: true}}
+	}, "consumer_down", "ConsumerDown"},
+	"slow reader": {func(s *Status, c *ConsumerStatus) {
+		s.Readers, c.LagSeconds = []Reader{{Consumer: "stock", OldestUnreadSeconds: 301}}, 301
+	}, "consumer_stalled", "ConsumerStalled"},
+	"excluded topic": {func(s *Status, _ *ConsumerStatus) {
+		s.ExcludedTopics, s.Readers = []string{"jobs", "mails"}, []Reader{{Topics: []string{"mails"}}}
+	}, "topic_unread", "TopicUnread"},
+
 	"overdue ticks":    {func(s *Status, _ *ConsumerStatus) { s.Recurring.OverdueSeconds = 61 }, "ticks_overdue", "RecurringStopped"},
 	"invalid schedule": {func(s *Status, _ *ConsumerStatus) { s.Recurring.Invalid = 1 }, "recurring_invalid", "RecurringStopped"},
 

@@ -124,7 +124,7 @@ func (w *world) awaitEffects() {
 }
 
 func (w *world) awaitPublished() {
-	w.await("the broker to confirm every event", func() bool { return w.published.distinct() == len(w.committed) })
+	w.await("the broker to confirm every event", func() bool { return !w.relayed() || w.published.distinct() == len(w.committed) })
 }
 
 // awaitRedelivery also proves that a scenario's fault happened.

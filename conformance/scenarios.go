@@ -81,7 +81,9 @@ func lostAcknowledgement(w *world) error {
 	w.startConsumer(&fault{bizID: unacknowledged.BizID, kind: refuseOnce})
 	w.commit(events[:3*keys])
 	for _, event := range unconfirmed {
-		w.awaitRedelivery(event.BizID)
+		if w.relayed() {
+			w.awaitRedelivery(event.BizID)
+		}
 	}
 	w.commit(events[3*keys:])
 	w.awaitRedelivery(unacknowledged.BizID)

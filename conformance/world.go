@@ -156,7 +156,13 @@ func (w *world) start(what string, run func(context.Context) error, interrupt fu
 	return stop
 }
 
+// relayed is false where pgonce tests its own source that reads the outbox directly.
+func (w *world) relayed() bool { return w.broker.NewPublisher != nil }
+
 func (w *world) startRelay(failures *sendFailures) {
+	if !w.relayed() {
+		return
+	}
 	publisher, err := w.broker.NewPublisher()
 	if !w.must("make a publisher", err) {
 		return

@@ -87,7 +87,9 @@
 // # The rest of a term
 //
 // The active relay also releases scheduled events (scheduled.go) and cleans up
-// the outbox (retention.go).
+// the outbox (retention.go), no further than the consumers that read it themselves
+// have got. It passes the events of excluded topics by, and notes in outbox_left_alone
+// where that began and ended, so that they do not count as published.
 //
 // # Many outboxes
 //

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/pgonce/pgonce/internal/cursor"
 	"github.com/pgonce/pgonce/internal/follow"
@@ -59,6 +60,7 @@ func (r *reader) poll(ctx context.Context) (found, more bool, err error) {
 		Mark: b.Progress.Mark, MarkID: b.Progress.MarkID, Newest: follow.Later(r.seen.Newest, b.Newest),
 	}
 	if b.Found || len(b.Progress.Gaps) > 0 {
+		b.Events = slices.DeleteFunc(b.Events, func(e *event) bool { return slices.Contains(r.excluded, e.Topic) })
 		r.window.Add(b)
 		r.dispatch(b.Events)
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/safe"
 	"github.com/pgonce/pgonce/internal/schema"
+	"github.com/pgonce/pgonce/internal/wire"
 )
 
 const (
@@ -51,6 +52,10 @@ type Config struct {
 	// DiscardRetention, if positive, is how long the record of a discarded event
 	// stays. It never goes before the event does.
 	DiscardRetention time.Duration
+	// ExcludeTopics are left to the consumers that read the outbox themselves, with
+	// inbox.FromOutbox. The relay passes their events by and never comes back for them.
+	// Give all relays of an outbox the same.
+	ExcludeTopics []string
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 	// TracerProvider and MeterProvider default to OpenTelemetry's global ones.
@@ -66,6 +71,7 @@ type Relay struct {
 	holder    string
 	leaseTime time.Duration
 	retention outboxstore.Retention
+	excluded  []string // sorted
 	log       *slog.Logger
 	meters    *meters
 
@@ -114,6 +120,10 @@ func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) 
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.MeterProvider: %w", err)
 	}
+	excluded, err := wire.ParseTopics(cfg.ExcludeTopics)
+	if err != nil {
+		return nil, fmt.Errorf("relay: Config.ExcludeTopics: %w", err)
+	}
 	host, _ := os.Hostname()
 	// The suffix keeps two relays of one name apart.
 	holder := safe.Text(cmp.Or(cfg.Name, host, "relay"), 200) + "/" + rand.Text()[:8]
@@ -124,6 +134,7 @@ func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) 
 			cluster:   cluster,
 			holder:    holder,
 			leaseTime: lease,
+			excluded:  excluded,
 			retention: outboxstore.Retention{Keep: cmp.Or(cfg.Retention, follow.DefaultRetention), Archive: cfg.Archive, Discards: cfg.DiscardRetention, Batch: follow.CleanBatch},
 			log:       cmp.Or(cfg.Logger, slog.Default()).With("relay", holder),
 			meters:    meters,

@@ -112,6 +112,11 @@ func (t *term) readLog(ctx context.Context) error {
 	if err := t.audit(ctx); err != nil {
 		return err
 	}
+	if changed, err := t.lease.LeaveAlone(ctx, t.excluded); err != nil {
+		return fmt.Errorf("record the excluded topics: %w", err)
+	} else if changed {
+		t.log.Info("the excluded topics have changed", "topics", t.excluded)
+	}
 	topics, err := t.store.AsideTopics(ctx)
 	if err != nil {
 		return fmt.Errorf("list the events set aside: %w", err)

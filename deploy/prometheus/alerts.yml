@@ -83,6 +83,14 @@ groups:
           summary: "{{ $labels.consumer }} keeps messages waiting behind an open breaker."
           command: relay status
 
+      - alert: PgonceTopicUnread
+        expr: max by (job) (pgonce_status_problems{kind="topic_unread"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The relay excludes a topic that no consumer reads from the outbox.
+          command: relay status
+
       - alert: PgonceConsumerPaused
         expr: max by (job, consumer) (pgonce_status_problems{kind="paused"}) > 0
         for: 15m

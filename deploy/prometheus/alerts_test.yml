@@ -248,3 +248,15 @@ tests:
         exp_alerts:
           - exp_labels: {job: orders, kind: broker, severity: critical}
             exp_annotations: {summary: Some or all events of orders cannot be published., command: relay status}
+
+  - name: an excluded topic has no reader
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_status_problems{job="orders", kind="topic_unread"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: PgonceTopicUnread, eval_time: 14m}
+      - alertname: PgonceTopicUnread
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: orders, severity: warning}
+            exp_annotations: {summary: The relay excludes a topic that no consumer reads from the outbox., command: relay status}

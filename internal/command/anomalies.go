@@ -28,9 +28,9 @@ func (a *app) anomaliesCommand() *cobra.Command {
 		Long: `List or clear the times that something outside pgonce broke a promise. Each
 stays in ` + "`relay status`" + ` and in the metrics until you clear it. KIND is one of:
 
-  skipped   records left the broker before a consumer had read them
+  skipped   records left the broker or the outbox before a consumer had read them
   mismatch  a message had the identity of an earlier one, but another payload
-  rewind    the relay found its database back at an earlier state`,
+  rewind    the relay or a reader found the outbox back at an earlier state`,
 		Example: `  relay anomalies list
   relay anomalies clear skipped --consumer stock`,
 		Args: cobra.NoArgs,

@@ -108,7 +108,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(
 		a.migrateCommand(), a.runCommand(), a.forwardCommand(), a.statusCommand(), a.parkedCommand(), a.scheduledCommand(), a.anomaliesCommand(), a.traceCommand(),
 		a.reconcileCommand(), a.replayCommand(), a.reprocessCommand(), a.eraseCommand(), a.doctorCommand(), a.repairCommand(), a.versionCommand(),
-		a.pauseCommand(), a.resumeCommand(), a.sagasCommand(),
+		a.pauseCommand(), a.resumeCommand(), a.readersCommand(), a.sagasCommand(),
 	)
 	return root
 }

@@ -21,6 +21,7 @@ type runOptions struct {
 	lease, retention duration
 	discardRetention duration
 	archive          bool
+	excludeTopics    []string
 }
 
 func (a *app) runCommand() *cobra.Command {
@@ -48,8 +49,9 @@ On any address but loopback the dashboard needs a token.`,
 	flags.Var(&o.retention, "retention", "how long published events stay, or forever")
 	flags.Var(&o.discardRetention, "discard-retention", "how long the records of discarded events stay; for good if unset")
 	flags.BoolVar(&o.archive, "archive", false, "move expired events to outbox_archive instead of deleting them")
+	flags.StringSliceVar(&o.excludeTopics, "exclude-topics", nil, "topics to leave to the consumers that read the outbox themselves")
 	flagenv.Bind(flags, "name", "PGONCE_RELAY_NAME", "lease", "PGONCE_LEASE", "retention", "PGONCE_RETENTION",
-		"discard-retention", "PGONCE_DISCARD_RETENTION", "archive", "PGONCE_ARCHIVE")
+		"discard-retention", "PGONCE_DISCARD_RETENTION", "archive", "PGONCE_ARCHIVE", "exclude-topics", "PGONCE_EXCLUDE_TOPICS")
 	a.bindServer(&o.server, flags, "127.0.0.1:9464")
 	return cmd
 }
@@ -71,11 +73,12 @@ func (a *app) run(ctx context.Context, o *runOptions) error {
 	}
 	publishing, err := served.newRelay(publisher, relay.Config{
 		Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
-		DiscardRetention: o.discardRetention.Duration,
-		Logger:           o.log, TracerProvider: o.telemetry.TracerProvider, MeterProvider: o.telemetry.MeterProvider,
+		DiscardRetention: o.discardRetention.Duration, ExcludeTopics: o.excludeTopics,
+		Logger: o.log, TracerProvider: o.telemetry.TracerProvider, MeterProvider: o.telemetry.MeterProvider,
 	})
 	if err != nil {
-		return mistake("%s", strings.Replace(err.Error(), "relay: Config.Lease", "PGONCE_LEASE (--lease)", 1))
+		return mistake("%s", strings.NewReplacer("relay: Config.Lease", "PGONCE_LEASE (--lease)",
+			"relay: Config.ExcludeTopics", "PGONCE_EXCLUDE_TOPICS (--exclude-topics)").Replace(err.Error()))
 	}
 	return a.serve(ctx, &o.server, served.operated, func(ctx context.Context, adminAddr string) error {
 		if err := o.awaitDatabase(ctx, served.check); err != nil {

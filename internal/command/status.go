@@ -117,7 +117,14 @@ func (p page) verdict(v admin.Verdict) {
 
 func (p page) outbox(s admin.Status) {
 	p.linef("")
-	p.linef("active relay\t%s", cmp.Or(s.ActiveRelay, "none"))
+	if s.WithoutRelay {
+		p.linef("active relay\tnone is needed: consumers read the outbox themselves")
+	} else {
+		p.linef("active relay\t%s", cmp.Or(s.ActiveRelay, "none"))
+	}
+	if len(s.ExcludedTopics) > 0 && !s.WithoutRelay {
+		p.linef("excluded topics\t%s", strings.Join(s.ExcludedTopics, ","))
+	}
 	p.linef("pending\t%s", withOldest(counted(s.Pending, "pending", s.Estimated), s.OldestPendingSeconds))
 	p.linef("scheduled\t%s", counted(s.Scheduled, "scheduled", s.Estimated))
 	if s.Recurring.Events > 0 {
@@ -127,6 +134,10 @@ func (p page) outbox(s admin.Status) {
 	p.linef("held\t%s", counted(s.Held, "held", s.Estimated))
 	p.linef("gaps\t%s", withOldest(counted(s.Gaps, "gaps", s.Estimated), s.OldestGapSeconds))
 
+	if len(s.Readers) > 0 {
+		p.linef("")
+		p.readers(s.Readers)
+	}
 	if len(s.GapHolders) > 0 {
 		p.linef("\nGAP HELD BY PID\tDATABASE\tUSER\tAPPLICATION\tSTATE\tOPEN FOR\tENQUEUED")
 	}

@@ -113,3 +113,11 @@ func (o Operator) Count(ctx context.Context, consumer string, most int64) (c Cou
 		&c.OldestRetryingSeconds, &c.OverdueSeconds, &c.UnfinishedReprocessSeconds)
 	return c, err
 }
+
+const opReadsAnOutboxSQL = `SELECT EXISTS (SELECT FROM {schema}.inbox_cursor WHERE consumer = @consumer::text AND lease_until > now())`
+
+// ReadsAnOutbox reports whether the consumer is reading an outbox itself just now.
+func (o Operator) ReadsAnOutbox(ctx context.Context, consumer string) (reads bool, err error) {
+	err = o.DB.Row(ctx, opReadsAnOutboxSQL, pgx.NamedArgs{"consumer": consumer}, &reads)
+	return reads, err
+}

@@ -17,9 +17,10 @@ const opGroupSkippedSQL = `
 
 const opListSkippedSQL = `
 	SELECT noticed_at, consumer, topic,
+		CASE WHEN cause = 'overtaken' THEN format('outbox %s, an unknown number unread from position %s: they were deleted', topic_id, first_offset) ELSE
 		format('partition %s, %s from offset %s: %s', partition, coalesce(records || ' unread', 'an unknown number unread'), first_offset,
 			CASE cause WHEN 'retention' THEN 'retention removed them' WHEN 'truncated' THEN 'the log was truncated'
-				WHEN 'recreated' THEN 'the topic was deleted and made again' ELSE cause END),
+				WHEN 'recreated' THEN 'the topic was deleted and made again' ELSE cause END) END,
 		coalesce(records, 0), '', '', '', '', '', ''
 	FROM {schema}.inbox_skipped WHERE ` + opSkippedChosenSQL + ` ORDER BY noticed_at LIMIT @limit::int`
 

@@ -76,10 +76,11 @@ var sightingSQL = `
 	FROM {schema}.outbox_cursor AS c`
 
 // No lease is granted for as long as ten minutes. One that seems to be was written
-// by a server whose clock was ahead, and is free to take.
+// by a server whose clock was ahead, and is free to take. A revision above 0 tells
+// readers that the outbox has a relay.
 const acquireSQL = `
 	UPDATE {schema}.outbox_cursor
-	SET holder = $1, term = term + 1, lease_until = clock_timestamp() + make_interval(secs => $2)
+	SET holder = $1, term = term + 1, lease_until = clock_timestamp() + make_interval(secs => $2), revision = greatest(revision, 1)
 	WHERE holder = $1 OR lease_until NOT BETWEEN clock_timestamp() AND clock_timestamp() + interval '10 minutes'
 	RETURNING term, revision, mark, mark_id`
 

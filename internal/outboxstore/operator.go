@@ -17,7 +17,20 @@ type Operator struct{ DB operatordb.DB }
 // The relay has dealt with the row's position.
 const opPassedSQL = `(o.position <= (SELECT mark FROM {schema}.outbox_cursor) AND NOT ` + inGap + `)`
 
-const opPublishedSQL = `(` + opPassedSQL + `
+// The relay was told to leave the row's topic alone.
+const opLeftAloneSQL = `EXISTS (SELECT FROM {schema}.outbox_left_alone AS l
+	WHERE l.topic = o.topic AND o.position > l.after AND o.position <= coalesce(l.through, o.position) OFFSET 0)`
+
+// The outbox has readers, and no relay is expected.
+const opWithoutRelaySQL = `(SELECT revision = 0 AND lease_until < now() AND EXISTS (SELECT FROM {schema}.outbox_reader) FROM {schema}.outbox_cursor)`
+
+// The row is not for a broker.
+const opOnlyForReadersSQL = `(` + opWithoutRelaySQL + ` OR ` + opLeftAloneSQL + `)`
+
+// The readers r that may not have finished the row.
+const opYetToReadSQL = `{schema}.outbox_reader AS r WHERE r.position < o.position AND o.topic = ANY (r.topics)`
+
+const opPublishedSQL = `(` + opPassedSQL + ` AND NOT ` + opLeftAloneSQL + `
 	AND NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0)
 	AND NOT EXISTS (SELECT FROM {schema}.outbox_discarded AS d WHERE d.position = o.position AND d.id = o.id OFFSET 0))`
 
@@ -78,7 +91,7 @@ const opRewindChosenSQL = `@consumer::text = '' AND @topic::text = '' AND @biz_i
 const opGroupRewindsSQL = `SELECT '', '', count(*), false, min(noticed_at) FROM {schema}.outbox_rewind HAVING count(*) > 0`
 
 const opListRewindsSQL = `
-	SELECT noticed_at, '', '', format('the relay had read up to position %s, and the outbox went back to %s', read_up_to, rewound_to),
+	SELECT noticed_at, '', '', format('events had been read up to position %s, and the outbox went back to %s', read_up_to, rewound_to),
 		0, '', '', '', '', '', ''
 	FROM {schema}.outbox_rewind WHERE ` + opRewindChosenSQL + ` ORDER BY noticed_at LIMIT @limit::int`
 

@@ -21,22 +21,26 @@ type Counts struct {
 const opNotAsideSQL = `(o.position > (SELECT coalesce(max(position), 0) FROM {schema}.outbox_aside)
 	OR NOT EXISTS (SELECT FROM {schema}.outbox_aside AS a WHERE a.position = o.position OFFSET 0))`
 
+// A blank row has the topic ”, and a topic that is left alone is not for the relay to send.
+const opUnsentSQL = `(` + opNotAsideSQL + `
+	AND o.topic <> ALL (ARRAY(SELECT '' UNION ALL SELECT topic FROM {schema}.outbox_left_alone WHERE through IS NULL)))`
+
 // Each part of the WITH counts up to @most rows, and says whether it was cut short.
 // Only then does its estimate run. In the log, that takes every further position
 // for an event, so it is too high by those that were rolled back.
 var opOutboxStatusSQL = `
 WITH first_gaps AS MATERIALIZED (
-	SELECT * FROM {schema}.outbox_gap ORDER BY first` + operatordb.OverMost + `
+	SELECT * FROM {schema}.outbox_gap WHERE NOT ` + opWithoutRelaySQL + ` ORDER BY first` + operatordb.OverMost + `
 ), gaps AS (
 	SELECT count(*) AS n, count(*) > @most::bigint AS cut, min(opened_at) AS oldest FROM first_gaps
 ), tail AS (
 	SELECT count(*) FILTER (WHERE unread) AS n, count(*) > @most::bigint AS cut, min(created_at) FILTER (WHERE unread) AS oldest, max(position) AS reached
-	FROM (SELECT position, created_at, ` + opNotAsideSQL + ` AS unread FROM {schema}.outbox AS o
-		WHERE position > (SELECT mark FROM {schema}.outbox_cursor) ORDER BY position` + operatordb.OverMost + `) AS o
+	FROM (SELECT position, created_at, ` + opUnsentSQL + ` AS unread FROM {schema}.outbox AS o
+		WHERE NOT ` + opWithoutRelaySQL + ` AND position > (SELECT mark FROM {schema}.outbox_cursor) ORDER BY position` + operatordb.OverMost + `) AS o
 ), filled AS (
 	SELECT count(*) FILTER (WHERE unread) AS n, count(*) > @most::bigint AS cut, min(created_at) FILTER (WHERE unread) AS oldest, max(position) AS reached
-	FROM (SELECT o.position, o.created_at, ` + opNotAsideSQL + ` AS unread FROM first_gaps AS g, LATERAL (
-		SELECT position, created_at FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last OFFSET 0) AS o` + operatordb.OverMost + `) AS o
+	FROM (SELECT o.position, o.created_at, ` + opUnsentSQL + ` AS unread FROM first_gaps AS g, LATERAL (
+		SELECT position, created_at, topic FROM {schema}.outbox WHERE position BETWEEN g.first AND g.last OFFSET 0) AS o` + operatordb.OverMost + `) AS o
 ), aside AS (
 	SELECT count(*) FILTER (WHERE state = 'pending') AS n, count(*) FILTER (WHERE state = 'held') AS held, count(*) > @most::bigint AS cut,
 		min(position) FILTER (WHERE state = 'pending') AS first

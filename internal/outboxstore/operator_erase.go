@@ -28,8 +28,8 @@ const (
 	opEraseBytesSQL = `8000000`
 )
 
-// The relay has still to send the row o.
-const opUndeliveredSQL = `(NOT ` + opPublishedSQL + `
+// A reader has still to read the row o, or the relay to send it.
+const opUndeliveredSQL = `(EXISTS (SELECT FROM ` + opYetToReadSQL + ` OFFSET 0) OR NOT ` + opPublishedSQL + ` AND NOT ` + opOnlyForReadersSQL + `
 	AND NOT EXISTS (SELECT FROM {schema}.outbox_discarded AS d WHERE d.position = o.position AND d.id = o.id OFFSET 0))`
 
 // Notes the rows of the CTE gone. An event and its copies get one note.
@@ -39,10 +39,13 @@ const opNoteErasedSQL = `noted AS (
 		@by::text, @reason::text || CASE WHEN undelivered THEN ' (discarded before it was published)' ELSE '' END
 	FROM gone ON CONFLICT DO NOTHING)`
 
-const opSettledSQL = `SELECT lease_until < now() OR mark >= @last::bigint FROM {schema}.outbox_cursor`
+const opSettledSQL = `
+	SELECT (lease_until < now() OR mark >= @last::bigint)
+		AND NOT EXISTS (SELECT FROM {schema}.outbox_reader WHERE mark < @last::bigint AND ` + opReaderRunsSQL + `)
+	FROM {schema}.outbox_cursor`
 
-// AwaitCheckpoint gives an active relay a moment to record what it has just
-// published, which would otherwise count as not yet delivered.
+// AwaitCheckpoint gives the active relay and the readers a moment to record what they have
+// just dealt with, which would otherwise count as not yet delivered.
 func (o Operator) AwaitCheckpoint(ctx context.Context) error {
 	_, last, err := o.ends(ctx)
 	for deadline, settled := time.Now().Add(2*time.Second), false; err == nil && time.Now().Before(deadline); {
@@ -117,7 +120,7 @@ func (o Operator) walkErasure(ctx context.Context, e operatordb.Erasure, visit f
 // never end. A copy has its original's time.
 const opFindErasableSQL = `
 	SELECT position, ` + opUndeliveredSQL + ` FROM (
-		SELECT position, id, sum(` + eventSize + `) OVER (ROWS UNBOUNDED PRECEDING) - ` + eventSize + ` AS bytes_before FROM {schema}.outbox AS o
+		SELECT position, id, topic, sum(` + eventSize + `) OVER (ROWS UNBOUNDED PRECEDING) - ` + eventSize + ` AS bytes_before FROM {schema}.outbox AS o
 		WHERE position > @after::bigint AND position <= @through::bigint AND ` + operatordb.Erased + `
 			AND (position <= @last_at_start::bigint OR coalesce(scheduled_at, created_at) < @started::timestamptz)
 		LIMIT ` + opEraseRowsSQL + `
@@ -136,7 +139,7 @@ const opEraseSQL = `
 		RETURNING o.position, id, created_at AS enqueued_at, source, type, biz_id, occurrence, topic, key, undelivered
 	), blanked AS (
 		INSERT INTO {schema}.outbox (position, id, created_at, source, topic, type, key, biz_id, payload)
-		SELECT position, id, 'epoch', '', '', '', '', '', '' FROM gone WHERE position = (SELECT mark FROM {schema}.outbox_cursor)
+		SELECT position, id, 'epoch', '', '', '', '', '', '' FROM gone WHERE ` + atAMark + `
 	), not_aside AS (
 		DELETE FROM {schema}.outbox_aside WHERE position = ANY (ARRAY(SELECT position FROM gone))
 	), not_late AS (
@@ -212,6 +215,9 @@ func (o Operator) eraseFromLog(ctx context.Context, e operatordb.Erasure, c *Era
 		}
 	})
 	if err != nil || endedTerm == 0 {
+		return err
+	}
+	if err := o.restartReaders(ctx); err != nil {
 		return err
 	}
 	return o.awaitTermAfter(ctx, endedTerm)

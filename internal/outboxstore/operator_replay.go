@@ -129,6 +129,12 @@ func (w Window) Published(ctx context.Context, topics []string) ([]Published, er
 	return operatordb.Collect(ctx, w.db, opPublishedEventsSQL, w.args, (*Published).fields)
 }
 
+// Replayable is Published for all topics, and with the events that only readers get.
+func (w Window) Replayable(ctx context.Context) ([]Published, error) {
+	w.args["topics"] = []string(nil)
+	return operatordb.Collect(ctx, w.db, opOriginalsSQL+` AND (`+opPublishedSQL+` OR `+opOnlyForReadersSQL+`) ORDER BY position`, w.args, (*Published).fields)
+}
+
 // Originals is Published, but with the events that are not known to have gone out.
 // The relay records that a moment after a consumer may have applied them.
 func (w Window) Originals(ctx context.Context, topics []string) ([]Published, error) {
@@ -177,12 +183,24 @@ const opLastSentSQL = `
 
 // LastSent says when each event last went out. The time is zero while a copy of it is still to go.
 func (o Operator) LastSent(ctx context.Context, events []Published) ([]time.Time, error) {
+	return operatordb.Collect(ctx, o.DB, opLastSentSQL, eventArgs(events), func(t *time.Time) []any { return []any{operatordb.Time(t)} })
+}
+
+const opLastPositionsSQL = `
+	SELECT (SELECT coalesce(max(o.position + 0), 0) FROM {schema}.outbox AS o WHERE o.biz_id = e.biz_id AND o.id = e.id)
+	FROM unnest(@biz_ids::text[], @ids::text[]) WITH ORDINALITY AS e(biz_id, id, n) ORDER BY n`
+
+// LastPositions returns the position of each event's newest copy, or its own.
+func (o Operator) LastPositions(ctx context.Context, events []Published) ([]int64, error) {
+	return operatordb.Collect(ctx, o.DB, opLastPositionsSQL, eventArgs(events), func(position *int64) []any { return []any{position} })
+}
+
+func eventArgs(events []Published) pgx.NamedArgs {
 	var bizIDs, ids []string
 	for _, e := range events {
 		bizIDs, ids = append(bizIDs, e.BizID), append(ids, e.ID)
 	}
-	return operatordb.Collect(ctx, o.DB, opLastSentSQL, pgx.NamedArgs{"biz_ids": bizIDs, "ids": ids},
-		func(t *time.Time) []any { return []any{operatordb.Time(t)} })
+	return pgx.NamedArgs{"biz_ids": bizIDs, "ids": ids}
 }
 
 const opBodySQL = `

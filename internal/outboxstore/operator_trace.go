@@ -14,7 +14,9 @@ const opOutboxTraceSQL = `
 WITH events AS (
 	SELECT o.position, o.id, o.source, o.type, o.biz_id, o.occurrence, o.topic, o.key, o.created_at, o.scheduled_at,
 		o.position > min(o.position) OVER (PARTITION BY o.id) AS copy, ` + opTombstoneSQL + ` AS tombstone,
-		CASE WHEN ` + opPublishedSQL + ` THEN ` + opPublishedAtSQL + ` END AS published_at
+		CASE WHEN ` + opPublishedSQL + ` THEN ` + opPublishedAtSQL + ` END AS published_at,
+		` + opOnlyForReadersSQL + ` AS for_readers, ` + opLeftAloneSQL + ` AS left_alone,
+		(SELECT 'by ' || string_agg(DISTINCT r.consumer, ', ') FROM ` + opYetToReadSQL + `) AS unread
 	FROM (SELECT * FROM {schema}.outbox AS o WHERE ` + operatordb.IsTraced + ` AND ` + wire.NotBlank + ` LIMIT 2000) AS o
 )
 (SELECT s.at, s.what, '', e.id, e.source, e.type, e.biz_id, e.occurrence, e.topic, e.key, s.detail
@@ -26,8 +28,10 @@ LATERAL (VALUES
 	(2, CASE WHEN NOT e.copy THEN e.created_at END, 'enqueued', CASE WHEN e.tombstone THEN 'a tombstone' ELSE '' END),
 	(3, e.published_at, CASE WHEN e.copy THEN 'replayed' ELSE 'published' END, ''),
 	(4, d.discarded_at, 'discarded', 'by ' || d.discarded_by || ': ' || d.reason),
-	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL THEN coalesce(a.parked_at, now()) END, ` + opOutboxStateSQL + `,
-		coalesce(nullif(a.reason, ''), CASE WHEN e.copy THEN 'a replay' ELSE '' END))
+	(5, CASE WHEN e.published_at IS NULL AND d.id IS NULL AND (NOT e.for_readers OR a.position IS NOT NULL) THEN coalesce(a.parked_at, now()) END, ` + opOutboxStateSQL + `,
+		coalesce(nullif(a.reason, ''), CASE WHEN e.copy THEN 'a replay' ELSE '' END)),
+	(6, CASE WHEN e.left_alone AND a.position IS NULL THEN e.created_at END, 'left alone', 'the relay excludes this topic'),
+	(7, CASE WHEN e.unread IS NOT NULL THEN now() END, 'unread', e.unread)
 ) AS s(n, at, what, detail)
 WHERE s.at IS NOT NULL ORDER BY e.position, s.n)
 UNION ALL

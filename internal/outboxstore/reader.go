@@ -64,7 +64,7 @@ const registerReaderSQL = `
 	WHERE ` + serverStarted + ` = $10
 	ON CONFLICT ON CONSTRAINT outbox_reader_pkey DO UPDATE
 	SET holder = excluded.holder, position = excluded.position, mark = excluded.mark, mark_id = excluded.mark_id,
-		topics = excluded.topics, retention = excluded.retention, archive = excluded.archive, seen_at = now()`
+		topics = excluded.topics, retention = excluded.retention, archive = excluded.archive, running = true, seen_at = now()`
 
 var readerHeadSQL = headSQL(`SELECT count(*) > 0, 0::bigint, coalesce(max(mark), 0) FROM {schema}.outbox_reader WHERE consumer = $1 AND holder = $2`)
 
@@ -106,6 +106,14 @@ func (r *Reader) Report(ctx context.Context, p ReaderPlace) error {
 	if err == nil && rows == 0 {
 		return ErrLeaseLost
 	}
+	return err
+}
+
+const signOffSQL = `UPDATE {schema}.outbox_reader SET running = false WHERE consumer = $1 AND inbox = $2 AND holder = $3`
+
+// SignOff says that the reader no longer runs. Retention still waits for it.
+func (r *Reader) SignOff(ctx context.Context) error {
+	_, err := r.store.change(ctx, signOffSQL, r.name.Consumer, r.name.Inbox, r.holder)
 	return err
 }
 

@@ -29,7 +29,7 @@ CREATE TABLE {schema}.inbox_gap (
     CONSTRAINT inbox_gap_is_a_range CHECK (0 < first AND first <= last)
 );
 CALL {schema}.carry_grants('INSERT', '{schema}.inbox_consumer', 'SELECT, INSERT, UPDATE, DELETE ON {schema}.inbox_cursor, {schema}.inbox_gap');
-CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_cursor, {schema}.inbox_gap');
+CALL {schema}.carry_grants('SELECT', '{schema}.inbox_aside', 'SELECT ON {schema}.inbox_gap');
 
 -- The consumers that read this outbox themselves, as each last reported. Retention
 -- waits for them. A row stays until an operator drops it.
@@ -41,6 +41,7 @@ CREATE TABLE {schema}.outbox_reader (
     seen_at        timestamptz NOT NULL DEFAULT now(),
     retention      interval, -- how long it wants events kept where there is no relay; NULL is for good
     archive        boolean NOT NULL,
+    running        boolean NOT NULL DEFAULT true, -- false after a clean stop
     consumer       text COLLATE "C" NOT NULL,
     inbox          text COLLATE "C" NOT NULL, -- the cluster, database and schema in which it first kept its claims
     mark_id        text NOT NULL,
@@ -56,6 +57,8 @@ CREATE TABLE {schema}.outbox_left_alone (
     topic   text COLLATE "C" NOT NULL,
     CONSTRAINT outbox_left_alone_pkey PRIMARY KEY (topic, after)
 );
-CALL {schema}.carry_grants('INSERT', '{schema}.outbox_gap', 'SELECT, INSERT, UPDATE ON {schema}.outbox_reader, {schema}.outbox_left_alone');
-CALL {schema}.carry_grants('SELECT', '{schema}.outbox_cursor', 'SELECT ON {schema}.outbox_reader, {schema}.outbox_left_alone');
-CALL {schema}.carry_grants('INSERT', '{schema}.outbox_discarded', 'DELETE ON {schema}.outbox_reader');
+CALL {schema}.carry_grants('INSERT', '{schema}.outbox_gap', 'INSERT, UPDATE ON {schema}.outbox_reader, {schema}.outbox_left_alone');
+CALL {schema}.carry_grants('INSERT', '{schema}.outbox_discarded', 'UPDATE, DELETE ON {schema}.outbox_reader');
+
+-- Every relay and every status reads these, whether or not there is a reader. They hold only names and positions.
+GRANT SELECT ON {schema}.outbox_reader, {schema}.outbox_left_alone, {schema}.inbox_cursor TO PUBLIC;

@@ -36,6 +36,7 @@ func measures() []measure {
 		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), failoverMeasure(),
 	}, containedMeasures(), effectMeasures(), []measure{
 		enqueueMeasure(), obstaclesMeasure(), backlogMeasure(), filterMeasure(), shardsMeasure(), keysMeasure(),
+		directMeasure(), directLatencyMeasure(),
 	})
 }
 

@@ -115,20 +115,23 @@ func atInbox(config inbox.Config) observer {
 		if err := db.fillPool(ctx); err != nil {
 			return err
 		}
-		l.arrivals = func(ctx context.Context) ([]time.Time, error) {
-			if err := await(ctx, "the consumer to commit", l.events, db.counter(ctx, "received")); err != nil {
-				return nil, err
-			}
-			return db.commitTimes(ctx, "received", l.events)
+		return s.startInbox(ctx, db, l.topic, config, func(in *inbox.Inbox) { inbox.Handle(in, eventType, inbox.JSON[order], l.receiveIn(db)) })
+	}
+}
+
+// receiveIn returns a handler whose commits in db, which has receivedTable, count as arrivals.
+func (l *live) receiveIn(db *database) handler {
+	l.arrivals = func(ctx context.Context) ([]time.Time, error) {
+		if err := await(ctx, "the consumer to commit", l.events, db.counter(ctx, "received")); err != nil {
+			return nil, err
 		}
-		return s.startInbox(ctx, db, l.topic, config, func(in *inbox.Inbox) {
-			inbox.Handle(in, eventType, inbox.JSON[order], func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o order) error {
-				id, err := o.count(l.tally)
-				if err == nil {
-					_, err = tx.Exec(ctx, insertReceived, id)
-				}
-				return err
-			})
-		})
+		return db.commitTimes(ctx, "received", l.events)
+	}
+	return func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o order) error {
+		id, err := o.count(l.tally)
+		if err == nil {
+			_, err = tx.Exec(ctx, insertReceived, id)
+		}
+		return err
 	}
 }

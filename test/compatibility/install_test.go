@@ -15,7 +15,7 @@ import (
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
-// A user's module, outside the checkout, holds the README's two programs.
+// A user's module, outside the checkout, holds the programs of Getting started.
 func TestTheREADMEsCodeRunsThroughAnInstalledRelay(t *testing.T) {
 	t.Parallel()
 	for name, publish := range map[string]func(*testing.T, module.Version, string) []string{"zip": asProxy, "git": asRepository} {
@@ -42,7 +42,12 @@ func placeOrder(t *testing.T, bin string, brokers []string, order string) {
 	database := testenv.Database(t)
 	env := []string{"DATABASE_URL=" + database, "KAFKA_BROKERS=" + strings.Join(brokers, ","), "ADMIN_ADDR=127.0.0.1:0", "PGONCE_SCHEMA="}
 	relay := filepath.Join(bin, "relay")
-	run(t, "", env, relay, "migrate")
+	shop := testenv.Start(t, stack.Command{Path: filepath.Join(bin, "shop"), Args: []string{"first", "first"}, Env: env})
+	testenv.Eventually(t, "the shop to skip its second order", func() bool {
+		return strings.Contains(shop.Output().String(), "duplicate message skipped")
+	})
+	require.NoError(t, shop.Stop(t.Context()))
+	run(t, "", env, relay, "readers", "drop", "--consumer", "stock")
 	publisher := testenv.Start(t, stack.Command{Path: relay, Args: []string{"run"}, Env: env})
 	consumer := testenv.Start(t, stack.Command{Path: filepath.Join(bin, "consumer"), Env: env})
 	run(t, "", env, filepath.Join(bin, "producer"), order)
@@ -55,14 +60,14 @@ func placeOrder(t *testing.T, bin string, brokers []string, order string) {
 	})
 	run(t, "", env, relay, "replay", "--biz-id", order)
 	testenv.Eventually(t, "the copy to be skipped", func() bool {
-		return strings.Contains(consumer.Output().String(), "duplicate message skipped")
+		return strings.Count(consumer.Output().String(), "duplicate message skipped") >= 3 // two are the shop's
 	})
 	require.NoError(t, consumer.Stop(t.Context()))
 	require.NoError(t, publisher.Stop(t.Context()))
 
 	var available int
 	require.NoError(t, testenv.Connect(t, database).QueryRow(t.Context(), `SELECT available FROM stock`).Scan(&available))
-	require.Equal(t, 98, available)
+	require.Equal(t, 96, available)
 }
 
 // pack returns the path of the checkout's module zip.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/place"
+	"github.com/pgonce/pgonce/internal/safe"
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/session"
 )
@@ -71,7 +73,9 @@ type Reader struct {
 
 // New does not connect.
 func New(cfg Config) *Reader {
-	return &Reader{Config: cfg, store: outboxstore.New(cfg.Pool, cfg.Schema), holder: rand.Text()}
+	host, _ := os.Hostname()
+	holder := fmt.Sprintf("%s/%d/%s", safe.Text(host, 200), os.Getpid(), rand.Text()[:8])
+	return &Reader{Config: cfg, store: outboxstore.New(cfg.Pool, cfg.Schema), holder: holder}
 }
 
 // Ready returns nil while the reader reads or stands by.

@@ -72,6 +72,8 @@ func (t *term) run(ctx, handover context.Context) error {
 	if ctx.Err() != nil && !t.checkpointFailed {
 		if err := t.checkpoint(handover); err != nil {
 			t.Log.Warn("the last events will be read again", "error", err)
+		} else if err := t.log.SignOff(handover); err != nil {
+			t.Log.Debug("could not tell the outbox that reading has stopped", "error", err)
 		}
 	}
 	return context.Cause(delivery)
@@ -163,7 +165,7 @@ func (t *term) noticeOvertaken(ctx context.Context, b follow.Batch) error {
 
 // keepCheckpointing keeps the lease until stop is closed. A write in flight goes on under ctx.
 func (t *term) keepCheckpointing(ctx context.Context, stop <-chan struct{}) error {
-	renew := time.NewTicker(t.Lease / 6)
+	renew := time.NewTicker(min(t.Lease/6, time.Second))
 	defer renew.Stop()
 	for {
 		select {
