@@ -69,7 +69,7 @@ func TestRetentionLeavesAMarkThatParksLateEvents(t *testing.T) {
 		a.exec(fmt.Sprintf(`UPDATE {schema}.saga SET ended_at = ended_at - interval '%d days' WHERE id = '%s'`, days, id))
 	}
 	a.run(a.with(defineTrip)) // An inbox cleans up as it starts.
-	const kept = `SELECT concat_ws(' ', id, status, state IS NOT NULL, history <> '[]') FROM {schema}.saga ORDER BY id`
+	const kept = `SELECT concat_ws(' ', id, status, state IS NOT NULL, cardinality(history) > 0) FROM {schema}.saga ORDER BY id`
 	testenv.Eventually(t, "the oldest to be removed", func() bool { return len(a.texts(kept)) == 3 })
 	assert.Equal(t, []string{"old expired f f", "recent failed t t", "running running t t"}, a.texts(kept))
 
@@ -153,7 +153,7 @@ func TestEraseReachesStateHistoryAndKeptEvents(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []int64{3, 2}, []int64{report.Sagas, report.OpenSagas})
 	assert.Equal(t, []string{"acme ann", " bob"},
-		a.texts(`SELECT tenant || ' ' || id FROM {schema}.saga WHERE state IS NOT NULL OR pending IS NOT NULL OR history <> '[]' ORDER BY id`))
+		a.texts(`SELECT tenant || ' ' || id FROM {schema}.saga WHERE state IS NOT NULL OR pending IS NOT NULL OR cardinality(history) > 0 ORDER BY id`))
 
 	// The erased saga's deadline does nothing, and its reply is parked.
 	require.NoError(t, a.Advance(2*time.Hour))

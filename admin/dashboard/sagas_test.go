@@ -16,7 +16,7 @@ func TestAStuckSagaLeadsFromTheOverviewToItsHistory(t *testing.T) {
 	s.exec(`INSERT INTO {schema}.saga (id, name, tenant, consumer, status, step, stepped_at, stuck_at, entries, state, pending, history)
 		SELECT id, 'checkout', 'acme', 'shop', 'running', 'shipment', now() - interval '2 hours', stuck_at, 1, '{"note": "<script>"}',
 			'{"deadlines": [{"name": "reply", "due_at": "2031-01-02T03:04:05Z"}], "compensations": [{"type": "refund"}]}',
-			'[{"what": "start", "type": "placed", "biz_id": "1", "sent": ["ship"]}]'
+			ARRAY['{"what": "start", "type": "placed", "biz_id": "1", "sent": ["ship"]}'::json]
 		FROM (VALUES ('<b>&1', now()), ('unhurried', NULL)) AS given (id, stuck_at)`)
 	handler := s.handler(s.pool, dashboard.Config{})
 

@@ -16,7 +16,7 @@ func TestSagasAreCountedListedAndShown(t *testing.T) {
 	s.exec(`INSERT INTO {schema}.saga (id, name, tenant, consumer, status, step, stepped_at, stuck_at, version, entries, state, pending, history)
 		SELECT 'order-' || n, 'checkout', '', 'shop', 'running', 'shipment', now() - n * interval '1 hour', now() + (2 - n) * interval '1 hour', 1, 7, '{"cents": 5}',
 			'{"deadlines": [{"name": "reply", "due_at": "2031-01-02T03:04:05Z"}], "compensations": [{"type": "release"}, {"type": "refund"}]}',
-			'[{"what": "start", "type": "placed"}, {"what": "step", "type": "charged", "sent": ["ship"], "detail": "\u001b[2J"}]'
+			ARRAY['{"what": "start", "type": "placed"}', '{"what": "step", "type": "charged", "sent": ["ship"], "detail": "\u001b[2J"}']::json[]
 		FROM generate_series(1, 3) AS n`)
 
 	assert.Regexp(t, `checkout +shop +running +shipment +3 +2 +3h0m`, s.expect(0, "sagas").stdout)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"unicode/utf8"
 
 	"github.com/pgonce/pgonce/internal/schema"
 	"github.com/pgonce/pgonce/internal/session"
@@ -98,7 +97,7 @@ func (p *Producer) insertSingle(ctx context.Context, exec Exec, e *NewEvent) err
 		headers = string(encoded)
 	}
 	statement, param := p.insertASCII, func(s string) any { return s }
-	if !ascii(e.Source, e.Type, e.Key, e.BizID, e.ContentType, headers) {
+	if !session.IsASCII(e.Source, e.Type, e.Key, e.BizID, e.ContentType, headers) {
 		statement, param = p.insertOne, func(s string) any { return []byte(s) }
 	}
 	var headersOrNull any
@@ -108,17 +107,6 @@ func (p *Producer) insertSingle(ctx context.Context, exec Exec, e *NewEvent) err
 	_, err := exec(ctx, statement,
 		e.ID, param(e.Source), e.Topic, param(e.Type), param(e.Key), param(e.BizID), param(e.ContentType), headersOrNull, e.Payload)
 	return err
-}
-
-func ascii(texts ...string) bool {
-	for _, s := range texts {
-		for i := range len(s) {
-			if s[i] >= utf8.RuneSelf {
-				return false
-			}
-		}
-	}
-	return true
 }
 
 // It yields a row if it was in time.

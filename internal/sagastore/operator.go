@@ -93,7 +93,7 @@ type Saga struct {
 const opListSQL = `
 	SELECT consumer, name, tenant, id, status, step, started_at, stepped_at, ended_at,
 		CASE WHEN ended_at IS NULL THEN extract(epoch FROM greatest(now() - stepped_at, '0'))::float8 ELSE 0 END, ` + isStuck + `, version, entries,
-		coalesce(pending, '{}'), CASE WHEN @id::text <> '' THEN state::text END, CASE WHEN @id <> '' THEN history ELSE '[]' END
+		coalesce(pending, '{}'), CASE WHEN @id::text <> '' THEN state::text END, CASE WHEN @id <> '' THEN array_to_json(history) ELSE '[]' END
 	FROM {schema}.saga
 	WHERE (@id <> '' OR @ended::boolean AND ended_at IS NOT NULL OR NOT @ended AND ended_at IS NULL)
 		AND (@id = '' OR id = @id) AND (@name::text = '' OR name = @name) AND (@consumer::text = '' OR consumer = @consumer)

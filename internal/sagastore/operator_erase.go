@@ -12,7 +12,8 @@ import (
 
 // An erasure is about the saga that has its key or biz ID as its ID, and about
 // every saga whose history has such an event, since the state may hold its data.
-const erasable = `status NOT IN ('expired', 'erased') AND tenant = @tenant::text AND (id = @name::text OR history @> jsonb_build_array(jsonb_build_object(@field::text, @name::text)))`
+const erasable = `status NOT IN ('expired', 'erased') AND tenant = @tenant::text
+	AND (id = @name::text OR EXISTS (SELECT FROM unnest(history) AS entry WHERE entry ->> @field::text = @name::text))`
 
 // Each step moves its row, so a search in stretches could miss a saga that is
 // running. Those are searched by one statement, through their own index.

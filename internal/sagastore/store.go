@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -22,53 +23,83 @@ import (
 // in hex, which bytea_output cannot. Times travel as microseconds since 1970.
 type Store struct {
 	schema         schema.Name
-	consumer, name []byte
+	consumer, name string
 
-	lock, lockOrAdd, save, expire, remove string
+	// Those for ASCII, which is the same in every encoding, take strings and cost the server less.
+	forASCII, forAnyText statements
+	expire, remove       string
+}
+
+type statements struct {
+	lock, lockOrAdd, save string
+	// text makes a parameter.
+	text func(string) any
 }
 
 // New does not connect. consumer is in its stored form.
 func New(in schema.Name, consumer, name string) *Store {
 	return &Store{
-		schema: in, consumer: []byte(consumer), name: []byte(name),
-		lock: in.SQL(lockSQL), lockOrAdd: in.SQL(lockOrAddSQL), save: in.SQL(saveSQL), expire: in.SQL(expireSQL), remove: in.SQL(removeSQL),
+		schema: in, consumer: consumer, name: name, expire: in.SQL(expireSQL), remove: in.SQL(removeSQL),
+		forASCII:   newStatements(in, func(n int) string { return fmt.Sprintf("$%d::text", n) }, func(s string) any { return s }),
+		forAnyText: newStatements(in, session.AsText, func(s string) any { return []byte(s) }),
 	}
 }
 
-var (
-	asText = session.AsText
+// newStatements turns each {n} into asText(n), which reads that parameter as text.
+func newStatements(in schema.Name, asText func(int) string, text func(string) any) statements {
+	var pairs []string
+	for n := 1; n <= 8; n++ {
+		pairs = append(pairs, fmt.Sprintf("{%d}", n), asText(n))
+	}
+	fill := strings.NewReplacer(pairs...).Replace
+	return statements{lock: in.SQL(fill(lockSQL)), lockOrAdd: in.SQL(fill(lockOrAddSQL)), save: in.SQL(fill(saveSQL)), text: text}
+}
 
-	thisSaga = fmt.Sprintf(`id = %s AND name = %s AND tenant = %s AND consumer = %s`, asText(1), asText(2), asText(3), asText(4))
-	columns  = fmt.Sprintf(`status, version, encode(convert_to(state::text, %[1]s), 'hex'), encode(convert_to(pending::text, %[1]s), 'hex'), entries,
-		(date_part('epoch', clock_timestamp()) * 1e6)::bigint`, session.Encoding)
+// choose returns the statements that suit a saga and some more texts, and all those as their first parameters.
+func (s *Store) choose(tenant, id string, more ...string) (chosen *statements, args []any) {
+	texts := append([]string{id, s.name, tenant, s.consumer}, more...)
+	if chosen = &s.forAnyText; session.IsASCII(texts...) {
+		chosen = &s.forASCII
+	}
+	for _, text := range texts {
+		args = append(args, chosen.text(text))
+	}
+	return chosen, args
+}
+
+const (
+	thisSaga = `id = {1} AND name = {2} AND tenant = {3} AND consumer = {4}`
+	columns  = `status, version, encode(convert_to(state::text, ` + session.Encoding + `), 'hex'),
+		encode(convert_to(pending::text, ` + session.Encoding + `), 'hex'), entries, (date_part('epoch', clock_timestamp()) * 1e6)::bigint`
 
 	lockSQL = `SELECT ` + columns + ` FROM {schema}.saga WHERE ` + thisSaga + ` FOR UPDATE`
 
 	// A row that does not exist cannot be locked, so this adds an empty one. Another
 	// transaction that tries the same waits here until the first has ended. It then
 	// adds the row itself, or locks and reads what the first has committed.
-	lockOrAddSQL = fmt.Sprintf(`
-		INSERT INTO {schema}.saga AS s (id, name, tenant, consumer) VALUES (%s, %s, %s, %s)
-		ON CONFLICT ON CONSTRAINT saga_pkey DO UPDATE SET entries = s.entries RETURNING `, asText(1), asText(2), asText(3), asText(4)) + columns
+	lockOrAddSQL = `
+		INSERT INTO {schema}.saga AS s (id, name, tenant, consumer) VALUES ({1}, {2}, {3}, {4})
+		ON CONFLICT ON CONSTRAINT saga_pkey DO UPDATE SET entries = s.entries RETURNING ` + columns
 )
 
 // Lock returns a saga, which no other transaction gets until tx ends. The row is
 // nil if there is none.
 func (s *Store) Lock(ctx context.Context, tx pgx.Tx, tenant, id string) (*Row, error) {
-	return s.read(ctx, tx, s.lock, tenant, id)
+	chosen, args := s.choose(tenant, id)
+	return s.scan(tx.QueryRow(ctx, chosen.lock, args...), tenant, id)
 }
 
 // LockOrAdd is Lock, but adds an unstarted saga if there is none.
 func (s *Store) LockOrAdd(ctx context.Context, tx pgx.Tx, tenant, id string) (*Row, error) {
-	return s.read(ctx, tx, s.lockOrAdd, tenant, id)
+	chosen, args := s.choose(tenant, id)
+	return s.scan(tx.QueryRow(ctx, chosen.lockOrAdd, args...), tenant, id)
 }
 
-func (s *Store) read(ctx context.Context, tx pgx.Tx, statement, tenant, id string) (*Row, error) {
+func (s *Store) scan(row pgx.Row, tenant, id string) (*Row, error) {
 	r := &Row{Tenant: tenant, ID: id}
 	var state, pending []byte
 	var now int64
-	err := tx.QueryRow(ctx, statement, []byte(id), s.name, []byte(tenant), s.consumer).
-		Scan((*string)(&r.Status), &r.Version, &state, &pending, &r.Entries, &now)
+	err := row.Scan((*string)(&r.Status), &r.Version, &state, &pending, &r.Entries, &now)
 	if errors.Is(err, pgx.ErrNoRows) {
 		return nil, nil
 	}
@@ -85,13 +116,16 @@ func (s *Store) read(ctx context.Context, tx pgx.Tx, statement, tenant, id strin
 	return r, json.Unmarshal(pending, &r.Pending)
 }
 
+// The history is an array, since adding to one only copies it, where jsonb would be taken apart.
 var saveSQL = fmt.Sprintf(`
-	UPDATE {schema}.saga SET status = $5, step = coalesce(nullif(%s, ''), step), version = $7, state = %s::json, pending = %s::json, entries = $11::int,
-		history = CASE WHEN $11::int <= %[5]d THEN history || %[4]s::jsonb ELSE jsonb_path_query_array(history || %[4]s::jsonb, '$[0, last - %[6]d to last]') END,
+	UPDATE {schema}.saga SET step = coalesce(nullif({5}, ''), step), state = nullif({6}, '')::json, pending = nullif({7}, '')::json,
+		history = CASE WHEN $9::int <= %d THEN history || {8}::json[]
+			ELSE (history || {8}::json[])[:1] || (history || {8}::json[])[cardinality(history || {8}::json[]) - %d:] END,
+		entries = $9::int, status = $10, version = $11,
 		stepped_at = CASE WHEN $12::boolean THEN clock_timestamp() ELSE stepped_at END,
 		stuck_at = CASE WHEN $12::boolean THEN to_timestamp($13::bigint / 1e6::float8) ELSE stuck_at END,
 		ended_at = CASE WHEN $14::boolean THEN coalesce(ended_at, clock_timestamp()) END
-	WHERE `, asText(6), asText(8), asText(9), asText(10), MaxHistory, MaxHistory-2) + thisSaga
+	WHERE `, MaxHistory, MaxHistory-2) + thisSaga
 
 // Change is what goes with a row that is saved.
 type Change struct {
@@ -106,7 +140,7 @@ type Change struct {
 
 // Save queues the writing of a row that tx has locked, at no round trip of its own.
 func (s *Store) Save(ctx context.Context, tx pgx.Tx, r *Row, c Change) error {
-	history, err := json.Marshal(c.History)
+	history, err := arrayOf(c.History)
 	var pending []byte
 	if p := &r.Pending; err == nil && len(p.Deadlines)+len(p.Compensations)+len(p.Early) > 0 {
 		pending, err = json.Marshal(p)
@@ -118,19 +152,34 @@ func (s *Store) Save(ctx context.Context, tx pgx.Tx, r *Row, c Change) error {
 	if !c.StuckAt.IsZero() {
 		stuckAt = new(c.StuckAt.UnixMicro())
 	}
-	return lent.Queue(ctx, tx, s.save, []byte(r.ID), s.name, []byte(r.Tenant), s.consumer,
-		string(r.Status), []byte(c.Step), r.Version, r.State, pending, history, r.Entries+len(c.History), c.Stepped, stuckAt, r.Status.Ended())
+	chosen, args := s.choose(r.Tenant, r.ID, c.Step, string(r.State), string(pending), history)
+	return lent.Queue(ctx, tx, chosen.save, append(args, r.Entries+len(c.History), string(r.Status), r.Version, c.Stepped, stuckAt, r.Status.Ended())...)
+}
+
+var inQuotes = strings.NewReplacer(`\`, `\\`, `"`, `\"`)
+
+// arrayOf writes entries as PostgreSQL's literal of an array, which can travel as any other text.
+func arrayOf(entries []Entry) (string, error) {
+	elements := make([]string, len(entries))
+	for i := range entries {
+		element, err := json.Marshal(&entries[i])
+		if err != nil {
+			return "", err
+		}
+		elements[i] = `"` + inQuotes.Replace(string(element)) + `"`
+	}
+	return "{" + strings.Join(elements, ",") + "}", nil
 }
 
 // withoutData is what expiry and erasure set.
-const withoutData = `ended_at = clock_timestamp(), stuck_at = NULL, step = '', state = NULL, pending = NULL, history = '[]', entries = 0`
+const withoutData = `ended_at = clock_timestamp(), stuck_at = NULL, step = '', state = NULL, pending = NULL, history = '{}', entries = 0`
 
 // endedBefore takes a batch of the sagas that have had one of some statuses for $3
 // microseconds. A row that a late event has locked is left for the next time.
 func endedBefore(statuses string) string {
 	return fmt.Sprintf(`ctid = ANY (ARRAY(
 		SELECT ctid FROM {schema}.saga WHERE consumer = %s AND name = %s AND status IN (%s) AND ended_at < now() - $3::bigint * interval '1 microsecond'
-		LIMIT 1000 FOR UPDATE SKIP LOCKED))`, asText(1), asText(2), statuses)
+		LIMIT 1000 FOR UPDATE SKIP LOCKED))`, session.AsText(1), session.AsText(2), statuses)
 }
 
 var (
@@ -153,6 +202,6 @@ func (s *Store) clean(ctx context.Context, tx pgx.Tx, statement string, retentio
 	if _, err := tx.Exec(ctx, session.OnlyIndexScans); err != nil {
 		return 0, err
 	}
-	tag, err := tx.Exec(ctx, statement, s.consumer, s.name, retention.Microseconds())
+	tag, err := tx.Exec(ctx, statement, []byte(s.consumer), []byte(s.name), retention.Microseconds())
 	return tag.RowsAffected(), s.schema.Explain(err)
 }

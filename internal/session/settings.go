@@ -1,6 +1,9 @@
 package session
 
-import "fmt"
+import (
+	"fmt"
+	"unicode/utf8"
+)
 
 // Encoding is a SQL expression for the encoding in which our text travels.
 // Where a statement runs in a caller's transaction, pass its text as bytes and
@@ -13,6 +16,18 @@ const Encoding = `CASE getdatabaseencoding() WHEN 'UTF8' THEN 'UTF8' ELSE pg_cli
 
 // AsText is a SQL expression that reads the parameter $n, which is bytes, as text.
 func AsText(n int) string { return fmt.Sprintf(`convert_from($%d::bytea, %s)`, n, Encoding) }
+
+// IsASCII reports whether texts are the same in every encoding, and so can travel as strings.
+func IsASCII(texts ...string) bool {
+	for _, s := range texts {
+		for i := range len(s) {
+			if s[i] >= utf8.RuneSelf {
+				return false
+			}
+		}
+	}
+	return true
+}
 
 // Durable is a SQL expression that makes the transaction's commit wait for the
 // disk and the synchronous standby, if synchronous_commit would not.

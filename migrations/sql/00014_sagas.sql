@@ -13,7 +13,7 @@ CREATE TABLE {schema}.saga (
     started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     stepped_at timestamptz NOT NULL DEFAULT clock_timestamp(), -- when its last step ran
     stuck_at   timestamptz, -- when it counts as stuck, unless a step runs first; NULL for never
-    ended_at   timestamptz, -- once its data is gone, when that went
+    ended_at   timestamptz, -- NULL while it is unstarted or running; once its data is gone, when that went
     version    integer NOT NULL DEFAULT 0, -- of the state
     entries    integer NOT NULL DEFAULT 0, -- how many the history has had, with those that it has dropped
     id         text COLLATE "C" NOT NULL,
@@ -24,9 +24,8 @@ CREATE TABLE {schema}.saga (
     step       text COLLATE "C" NOT NULL DEFAULT '',
     state      json, -- not jsonb, which cannot hold every string
     pending    json, -- deadlines, compensations, and the events that wait for the start
-    history    jsonb NOT NULL DEFAULT '[]',
-    CONSTRAINT saga_pkey PRIMARY KEY (id, name, tenant, consumer),
-    CONSTRAINT saga_ended CHECK ((ended_at IS NULL) = (status IN ('unstarted', 'running')))
+    history    json[] NOT NULL DEFAULT '{}',
+    CONSTRAINT saga_pkey PRIMARY KEY (id, name, tenant, consumer)
 ) WITH (fillfactor = 70, toast_tuple_target = 4080);
 CREATE INDEX saga_open ON {schema}.saga (consumer, name, stuck_at) WHERE ended_at IS NULL;
 CREATE INDEX saga_age ON {schema}.saga (consumer, name, status, ended_at) WHERE ended_at IS NOT NULL;

@@ -28,6 +28,8 @@ const (
 	stockTable     = `CREATE TABLE stock (sku text PRIMARY KEY, sold bigint NOT NULL DEFAULT 0, id_sum bigint NOT NULL DEFAULT 0) WITH (fillfactor = 50)`
 	processedTable = `CREATE TABLE processed (biz_id text PRIMARY KEY)`
 
+	stockTotals = `SELECT sum(sold), sum(id_sum), max(pg_xact_commit_timestamp(xmin)) FROM stock`
+
 	sellOne  = `UPDATE stock SET sold = sold + 1, id_sum = id_sum + $2 WHERE sku = $1`
 	sellMany = `
 		UPDATE stock SET sold = sold + sale.count, id_sum = id_sum + sale.sum
@@ -173,7 +175,9 @@ type consumption struct {
 	// keepClaims leaves the inbox as it is, instead of emptying it afterwards.
 	// Each round then needs messages of its own. Otherwise all read one topic.
 	keepClaims bool
-	topic      string
+	// totals takes the place of stockTotals, for a consumer that keeps its numbers elsewhere.
+	totals string
+	topic  string
 }
 
 // as returns the contestant that runs c.
@@ -204,7 +208,7 @@ func (c *consumption) run(ctx context.Context, s *scope) ([]reading, error) {
 			return err
 		}
 		return await(ctx, "the last commit", c.events, func() (int, error) {
-			err := c.db.QueryRow(ctx, `SELECT sum(sold), sum(id_sum), max(pg_xact_commit_timestamp(xmin)) FROM stock`).Scan(&sold, &idSum, &ended)
+			err := c.db.QueryRow(ctx, cmp.Or(c.totals, stockTotals)).Scan(&sold, &idSum, &ended)
 			return sold, err
 		})
 	})

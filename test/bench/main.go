@@ -35,7 +35,7 @@ func measures() []measure {
 	return slices.Concat([]measure{
 		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), failoverMeasure(),
 	}, containedMeasures(), effectMeasures(), []measure{
-		enqueueMeasure(), obstaclesMeasure(), backlogMeasure(), filterMeasure(), shardsMeasure(), keysMeasure(),
+		enqueueMeasure(), obstaclesMeasure(), backlogMeasure(), filterMeasure(), shardsMeasure(), keysMeasure(), sagaMeasure(),
 		directMeasure(), directLatencyMeasure(),
 	})
 }
