@@ -64,6 +64,9 @@ func newCommand() *cobra.Command {
 			if !command.Flags().Changed("seed") {
 				opts.seed = uint64(rand.Uint32())
 			}
+			if opts.mode = strings.ToLower(strings.TrimSpace(opts.mode)); opts.mode == checkoutMode && !command.Flags().Changed("messages") {
+				opts.messages = 10_000
+			}
 			if err := opts.check(); err != nil {
 				return err
 			}
@@ -71,24 +74,28 @@ func newCommand() *cobra.Command {
 		},
 	}
 	flags := command.Flags()
-	flags.Int64Var(&opts.messages, "messages", 1_000_000, "how many messages to commit")
+	flags.Int64Var(&opts.messages, "messages", 1_000_000, "how many messages to commit; in mode checkout how many orders, 10000 unless given")
 	flags.Uint64Var(&opts.seed, "seed", 0, "seed of the fault schedule (default random)")
-	flags.StringVar(&opts.mode, "mode", "mixed", "inbox mode: single, shared, batch, or mixed for a consumer of each")
+	flags.StringVar(&opts.mode, "mode", "mixed", "inbox mode: single, shared, batch, or mixed for a consumer of each; or checkout, for the sagas of examples/checkout")
 	flags.DurationVar(&opts.patience, "patience", 2*time.Minute, "how long the run may make no progress before it fails")
 	flags.StringVar(&opts.faults, "faults", "", "inject only the faults whose names match this regular expression, such as 'standby|failed over' (default all)")
 	flags.IntVar(&opts.rounds, "rounds", 0, "how often to inject each fault (default once for every 200,000 messages, and at least twice from 100,000 on)")
 	flags.BoolVar(&opts.pgBouncer, "pgbouncer", true, "connect a producer, a relay and a consumer through PgBouncer")
 	command.AddCommand(produceCommand(), consumeCommand())
+	command.AddCommand(shopCommands()...)
 	return command
 }
 
 func (o *options) check() error {
-	o.mode = strings.ToLower(strings.TrimSpace(o.mode))
+	least := int64(minMessages)
+	if o.mode == checkoutMode {
+		least = minCheckouts
+	}
 	switch {
-	case o.messages < minMessages:
-		return fmt.Errorf("--messages is %d: give at least %d", o.messages, minMessages)
-	case o.consumerModes() == nil:
-		return fmt.Errorf("--mode %.40q is unknown: give single, shared, batch or mixed", o.mode)
+	case o.messages < least:
+		return fmt.Errorf("--messages is %d: give at least %d", o.messages, least)
+	case o.consumerModes() == nil && o.mode != checkoutMode:
+		return fmt.Errorf("--mode %.40q is unknown: give single, shared, batch, mixed or checkout", o.mode)
 	case o.patience < 30*time.Second:
 		return fmt.Errorf("--patience is %s: give at least 30s, as faults alone stop the flow for a while", o.patience)
 	case o.rounds < 0 || o.rounds > maxRounds:
@@ -98,7 +105,7 @@ func (o *options) check() error {
 		return fmt.Errorf("--faults is not a regular expression: %w", err)
 	}
 	if len(o.faultNames()) == 0 {
-		return fmt.Errorf("--faults %.80q matches none of these:\n  %s", o.faults, strings.Join(new(options).faultNames(), "\n  "))
+		return fmt.Errorf("--faults %.80q matches none of these:\n  %s", o.faults, strings.Join((&options{mode: o.mode}).faultNames(), "\n  "))
 	}
 	var allowed int64
 	for _, round := range o.plan() {
@@ -113,7 +120,7 @@ func (o *options) check() error {
 // chosen returns those of faults that the run injects.
 func (o *options) chosen(faults []fault) []fault {
 	pattern := regexp.MustCompile("(?i)" + o.faults)
-	return slices.DeleteFunc(faults, func(f fault) bool { return !pattern.MatchString(f.name) })
+	return slices.DeleteFunc(faults, func(f fault) bool { return !pattern.MatchString(f.name) || o.mode == checkoutMode && !suitsCheckout(f) })
 }
 
 // faultNames lists the faults that the run schedules.

@@ -39,30 +39,35 @@ func (r *run) conclude(ctx context.Context, failure error, journal io.Writer) er
 			m.dump()
 		}
 	}
+	judge := r.concludeEntries
+	if r.mode == checkoutMode {
+		judge = r.concludeShop
+	}
+	if err := errors.Join(failure, judge(ctx)); err != nil {
+		return err
+	}
+	_, err := fmt.Fprintln(r.out, "PASS")
+	return err
+}
+
+func (r *run) concludeEntries(ctx context.Context) error {
 	rep := report{options: r.options, repaired: int64(len(r.repaired)), work: map[workload.Mode]workload.Work{}}
 	var err error
 	if rep.Result, err = check.Compare(ctx, r.db.Producer, r.db.Consumer, r.repaired); err != nil {
-		return errors.Join(failure, err)
+		return err
 	}
 	if rep.counts, err = r.tally.Sums(); err != nil {
-		return errors.Join(failure, err)
+		return err
 	}
 	for _, mode := range rep.modes() {
 		if rep.work[mode], err = r.db.WorkOf(ctx, mode); err != nil {
-			return errors.Join(failure, err)
+			return err
 		}
 	}
 	rep.records, _, err = r.kafka.offsets()
 	rep.elapsed = time.Since(r.began)
 	rep.print(r.out)
-	if failure != nil || err != nil {
-		return errors.Join(failure, err)
-	}
-	if err := rep.verdict(); err != nil {
-		return err
-	}
-	_, err = fmt.Fprintln(r.out, "PASS")
-	return err
+	return errors.Join(err, rep.verdict())
 }
 
 func (r report) modes() []workload.Mode { return slices.Compact(r.consumerModes()) }
@@ -78,12 +83,9 @@ func (r report) requiredFaults() []string {
 }
 
 // verdict fails a run with a defect, and one that did not test what it claims to.
-func (r report) verdict() (err error) {
-	demand := func(ok bool, format string, args ...any) {
-		if !ok {
-			err = errors.Join(err, fmt.Errorf(format, args...))
-		}
-	}
+func (r report) verdict() error {
+	var d demands
+	demand := d.demand
 	demand(r.Defects() == 0, "the checker found %d defects", r.Defects())
 	demand(r.Committed == r.messages, "%d messages were committed, not %d", r.Committed, r.messages)
 	demand(r.counts[acknowledgedEarly] == 0, "%d messages were acknowledged that the synchronous standby lacked", r.counts[acknowledgedEarly])
@@ -94,12 +96,29 @@ func (r report) verdict() (err error) {
 	for _, mode := range r.modes() {
 		demand(r.work[mode].Effects > 0, "no message was applied in mode %s", mode)
 	}
-	return err
+	return d.unmet
+}
+
+// demands collects what a run has failed to do.
+type demands struct{ unmet error }
+
+func (d *demands) demand(ok bool, format string, args ...any) {
+	if !ok {
+		d.unmet = errors.Join(d.unmet, fmt.Errorf(format, args...))
+	}
+}
+
+// printer writes a report.
+type printer struct{ out io.Writer }
+
+func (p printer) heading(text string) { _, _ = fmt.Fprintf(p.out, "\n%s\n", text) }
+
+func (p printer) line(name string, n int64, remark string) {
+	_, _ = fmt.Fprintf(p.out, "  %-42s %9d%s\n", name, n, remark)
 }
 
 func (r report) print(out io.Writer) {
-	heading := func(text string) { _, _ = fmt.Fprintf(out, "\n%s\n", text) }
-	line := func(name string, n int64, remark string) { _, _ = fmt.Fprintf(out, "  %-42s %9d%s\n", name, n, remark) }
+	heading, line := printer{out}.heading, printer{out}.line
 	defect := func(name string, d check.Defect) {
 		remark := ""
 		if d.Count > 0 {

@@ -44,6 +44,25 @@ func consumeCommand() *cobra.Command {
 	return command
 }
 
+// shopCommands are the members of a run of checkouts.
+func shopCommands() []*cobra.Command {
+	brokers := strings.Split(os.Getenv(brokersVariable), ",")
+	var bank string
+	fulfil := role("fulfil", func(ctx context.Context, pool *pgxpool.Pool, _ *workload.Tally) error {
+		return workload.Fulfil(ctx, pool, brokers, bank)
+	})
+	fulfil.Flags().StringVar(&bank, "bank", "", "the URL of the run's bank")
+	return []*cobra.Command{
+		fulfil,
+		role("place", func(ctx context.Context, pool *pgxpool.Pool, _ *workload.Tally) error {
+			return workload.PlaceOrders(ctx, pool)
+		}),
+		role("check-out", func(ctx context.Context, pool *pgxpool.Pool, _ *workload.Tally) error {
+			return workload.CheckOut(ctx, pool, brokers)
+		}),
+	}
+}
+
 func role(name string, play func(context.Context, *pgxpool.Pool, *workload.Tally) error) *cobra.Command {
 	return &cobra.Command{Use: name, Hidden: true, Args: cobra.NoArgs, RunE: func(command *cobra.Command, _ []string) error {
 		tally, err := workload.OpenTally(os.Getenv(tallyVariable))

@@ -124,6 +124,9 @@ func (r *run) play(ctx context.Context) error {
 		previous = round
 	}
 	r.say("the faults are over; draining")
+	if r.mode == checkoutMode {
+		return r.drainShop(ctx)
+	}
 	return r.drain(ctx)
 }
 

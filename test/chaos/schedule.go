@@ -117,6 +117,8 @@ func (o *options) roundCount() int {
 	switch {
 	case o.rounds != 0:
 		return o.rounds
+	case o.mode == checkoutMode:
+		return int(min(1+(o.messages-1)/checkoutsPerRound, maxRounds))
 	case o.messages < secondRoundAt:
 		return 1
 	}

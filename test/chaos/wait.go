@@ -24,7 +24,11 @@ func (r *run) watch(ctx context.Context) {
 		if committed, err := workload.Committed(ctx, r.db.Producer); err == nil {
 			r.committed.Store(committed)
 		}
-		if applied, err := workload.Applied(ctx, r.db.Consumer); err == nil {
+		count, db := workload.Applied, r.db.Consumer
+		if r.mode == checkoutMode {
+			count, db = workload.CheckedOut, r.db.Producer
+		}
+		if applied, err := count(ctx, db); err == nil {
 			r.applied.Store(applied)
 		}
 		if time.Since(reported) >= reportPause {
@@ -39,7 +43,7 @@ func (r *run) watch(ctx context.Context) {
 // passes, but new messages that flow past a stuck key do not prolong the wait.
 func (r *run) until(ctx context.Context, what string, try func(context.Context) error) error {
 	backlog := func() int64 { return max(r.committed.Load(), r.due.Load()) - min(r.applied.Load(), r.messages) }
-	enough := min(r.messages, messagesPerRound) / 1000
+	enough := max(min(r.messages, messagesPerRound)/1000, 1)
 	peak, deadline, noted := backlog(), time.Now().Add(r.patience), time.Now()
 	for {
 		attempt, cancel := context.WithTimeout(ctx, r.patience)

@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgonce/pgonce/examples/checkout/shop"
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/test/chaos/workload"
 )
@@ -35,6 +36,8 @@ type world struct {
 	tally                      *workload.Tally
 	// scripted writes the transactions that faults need.
 	scripted *workload.Producer
+	// bank is set in a run of checkouts.
+	bank *shop.Bank
 
 	producers, relays, consumers []*member
 
@@ -68,7 +71,7 @@ func (w *world) build(ctx context.Context, opts options, fail func(error)) (err 
 	if w.scripted, err = workload.NewProducer(w.db.Producer, w.tally); err != nil {
 		return err
 	}
-	return w.hire(opts, fail)
+	return w.hire(ctx, opts, fail)
 }
 
 func (w *world) tallyPath() string { return filepath.Join(w.logs, "tally") }
@@ -79,13 +82,16 @@ func urlOf(pool *pgxpool.Pool) string {
 	return url
 }
 
-func (w *world) hire(opts options, fail func(error)) error {
+func (w *world) hire(ctx context.Context, opts options, fail func(error)) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
 	brokers := strings.Join(w.kafka.Brokers(), ",")
 	teamSize := map[*[]*member]uint64{&w.producers: workload.Producers, &w.relays: uint64(len(relayListeners)), &w.consumers: uint64(len(opts.consumerModes()))}
+	if opts.mode == checkoutMode {
+		teamSize[&w.consumers] = shopConsumers
+	}
 	add := func(team *[]*member, name string, at *site, path string, args ...string) error {
 		// The seed decides which member of each team is behind PgBouncer.
 		pooled := uint64(len(*team)) == opts.seed%teamSize[team]
@@ -102,18 +108,23 @@ func (w *world) hire(opts options, fail func(error)) error {
 		if team == &w.relays {
 			listener := relayListeners[len(w.relays)]
 			m.kafka, m.command.Env = w.kafka.routes[listener], relayEnv(url, strings.Join(w.kafka.Listener(listener), ","))
+		} else if path == w.relayPath {
+			m.command.Env = relayEnv(url, brokers)
 		}
 		*team = append(*team, m)
 		w.closers = append(w.closers, log.Close, m.kill)
 		return nil
 	}
-	for i := range workload.Producers {
-		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.producerSite,
-			self, "produce", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
-	}
 	for i := range relayListeners {
 		name := fmt.Sprintf("relay-%d", i)
 		err = errors.Join(err, add(&w.relays, name, w.producerSite, w.relayPath, "run", "--name", name))
+	}
+	if opts.mode == checkoutMode {
+		return errors.Join(err, w.openShop(ctx, self, add))
+	}
+	for i := range workload.Producers {
+		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.producerSite,
+			self, "produce", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
 	}
 	for i, mode := range opts.consumerModes() {
 		err = errors.Join(err, add(&w.consumers, fmt.Sprintf("consumer-%d-%s", i, mode), w.consumerSite,
