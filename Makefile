@@ -14,7 +14,7 @@ each_module = status=0; for module in $(MODULES); do (cd $$module && $(1)) || st
 # The modules for other brokers need their servers, and have targets of their own.
 run_tests = go run ./internal/testkit/stack/cmd/runtests -modules '$(filter-out ./rabbitmq ./rocketmq,$(MODULES))' -packages '$(PKG)' -left '$(LEFT)'
 
-sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./admin ./internal/outboxstore ./internal/session ./internal/place
+sql_packages = ./migrations ./outbox ./relay ./inbox ./httponce ./machine ./saga ./admin ./internal/outboxstore ./internal/session ./internal/place
 
 .PHONY: test test-all test-postgres lint demo sandbox record simulate chaos bench test-rabbitmq test-rocketmq bench-brokers
 
