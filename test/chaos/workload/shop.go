@@ -108,7 +108,8 @@ func Fulfil(ctx context.Context, pool *pgxpool.Pool, brokers []string, bankURL s
 		return serve(ctx, pool, brokers, "payments", func(in *inbox.Inbox, box *outbox.Outbox) {
 			shop.Payments(in, box, bankAt(bankURL))
 			// A call that dies with its process is made again only when its lease has ended.
-			in.SetPolicy(inbox.AnyType, inbox.Policy{Timeout: ReplyTimeout + 3*time.Second})
+			in.SetPolicy("card.charge", inbox.Policy{Timeout: ReplyTimeout + 3*time.Second})
+			in.SetPolicy("card.refund", inbox.Policy{Timeout: 3 * time.Second})
 		}, shop.PaymentsTopic)
 	})
 	return group.Wait()
