@@ -104,3 +104,13 @@ func TestABreakerProbesWithTheMessageThatHasFailedLeast(t *testing.T) {
 	c.send(record("good", 0))
 	w.awaitCount(effects, 1)
 }
+
+func TestNewGroupsEmptyTheGateOfAnOpenBreaker(t *testing.T) {
+	w := newParallelWorld(t)
+	c := w.startEffect(inbox.Policy{BreakAfter: 2}, func(context.Context, inbox.Message) error { return errors.New("503") })
+	c.send(spread("k", 60)...).await()
+	w.awaitCount(openBreakers, 1)
+	require.NoError(t, c.stop())
+	w.startEffect(inbox.Policy{BreakAfter: 2, GroupBy: byPrefix}, func(context.Context, inbox.Message) error { return nil })
+	w.awaitCount(effects, 60) // One at each probe would take two minutes.
+}

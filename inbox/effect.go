@@ -3,10 +3,12 @@ package inbox
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgonce/pgonce/inbox/internal/payload"
+	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/lent"
@@ -54,12 +56,18 @@ func (it *item) needsCall() bool { return it.route.effect != nil && it.called ==
 // callEffect makes the call of a leased job. If that succeeds the job stays Loaded, and
 // keeps its result through any number of conflicts and outages until it commits.
 func (w *worker) callEffect(ctx context.Context, j *job) *failure {
-	// The time counts from before the lease was given, so the call is cancelled before that ends.
-	callCtx, cancel := context.WithDeadline(ctx, w.turn.askedAt.Add(w.timeout(&w.batch)))
+	// A call must end before its lease does. If PostgreSQL was slow to give that, the row lines up again.
+	if time.Since(w.turn.askedAt) > leaseMargin-2*abandonAfter {
+		w.batch.Tell(j, state.NotYet{Gate: w.turn.ask.Gate})
+		return nil
+	}
+	callCtx, cancel := context.WithTimeout(ctx, w.timeout(&w.batch))
 	defer cancel()
 	m, call, report := handedOver(j), j.Item.route.effect, w.in.report
 	spanCtx := report.startSpan(callCtx, []Message{m})
+	returned := make(chan struct{})
 	called, err := detach.Call(callCtx, abandonAfter, func() (commitResult, error) {
+		defer close(returned)
 		defer report.announce(spanCtx, []Message{m})()
 		ctx := handlerContext(spanCtx, w.in.cfg.Consumer, &m)
 		handling.From(ctx).BeforeCommit = true
@@ -70,7 +78,7 @@ func (w *worker) callEffect(ctx context.Context, j *job) *failure {
 	case err == nil:
 		j.Item.called = called
 	case errors.Is(err, detach.ErrLeftRunning):
-		w.turn.leftRunning = true
+		w.turn.keeper.leaveRunning(w.turn, returned)
 		report.log.ErrorContext(ctx, "an effect's call ignores its context, and is left running; it may arrive late", naming(&j.Item.Message)...)
 		f = &failure{err: w.timeoutError(errors.New("it ignored its context, and was left running"))}
 	case callCtx.Err() != nil:

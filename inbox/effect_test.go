@@ -81,6 +81,15 @@ func spread(prefix string, n int) (records []inbox.Record) {
 	return records
 }
 
+// large is spread, with messages that take 32 slots each.
+func large(prefix string, n int) []inbox.Record {
+	records, payload := spread(prefix, n), []byte("0"+strings.Repeat(" ", 1_020_000))
+	for i := range records {
+		records[i].Payload = payload
+	}
+	return records
+}
+
 func TestEffectsHoldNoConnection(t *testing.T) {
 	w := newParallelWorld(t)
 	w.tune = func(cfg *pgxpool.Config) { cfg.MaxConns = 2 }
@@ -249,12 +258,7 @@ func TestContainedAHangingGroupLeavesRoomForOthers(t *testing.T) {
 		return nil
 	})
 	defer giveUp()
-	// Each takes 32 slots, so together they are more than an instance has.
-	dead := spread("d", 70)
-	for i := range dead {
-		dead[i].Payload = append([]byte("0"), strings.Repeat(" ", 1_020_000)...)
-	}
-	c.send(dead...).await()
+	c.send(large("d", 70)...).await() // more than an instance has slots for
 	awaitAtLeast(t, "hanging calls", &hung, 24)
 	c.send(series("healthy", 3)...).await()
 	w.awaitCount(effects, 3)
@@ -342,4 +346,32 @@ func TestOrderedWhenOlderRowsAppearAheadOfOneAtItsGate(t *testing.T) {
 	w.retry(false)
 	w.awaitCount(aside, 0)
 	require.Equal(t, ids("k", 2), w.applied("k"))
+}
+
+func TestALeaseThatComesLateCostsNoAttempt(t *testing.T) {
+	w := newParallelWorld(t)
+	stall, err := w.db.Begin(t.Context())
+	require.NoError(t, err)
+	defer stall.Rollback(t.Context()) //nolint:errcheck // it has ended, unless the test fails
+	_, err = stall.Exec(t.Context(), w.schema.SQL(`SELECT pg_advisory_xact_lock(hashtextextended('pgonce gates {schema} stock', 0))`))
+	require.NoError(t, err)
+	c := w.startEffect(inbox.Policy{Timeout: 2 * time.Second, MaxAttempts: 1}, func(ctx context.Context, _ inbox.Message) error { return ctx.Err() })
+	c.send(record("k", 0)).await()
+	w.awaitCount(`pg_stat_activity WHERE wait_event = 'advisory' AND xact_start < now() - interval '4.1 s' AND query LIKE '%' || '{schema}' || '%'`, 1)
+	require.NoError(t, stall.Rollback(t.Context()))
+	w.awaitCount(effects, 1)
+}
+
+func TestCallsThatIgnoreTheirContextDoNotPileUp(t *testing.T) {
+	w := newParallelWorld(t)
+	var calls atomic.Int64
+	release := make(chan struct{})
+	c := w.startEffect(inbox.Policy{Timeout: time.Second, MaxAttempts: 100}, func(_ context.Context, m inbox.Message) error {
+		return hanging(&calls, release)(t.Context(), m)
+	})
+	c.send(large("k", 24)...).await()
+	w.awaitCount(aside+" WHERE attempts = 1 AND retry_at <= now()", 24)
+	require.Never(t, func() bool { return calls.Load() > 24 }, 300*time.Millisecond, 10*time.Millisecond)
+	close(release)
+	w.awaitCount(effects, 24)
 }

@@ -36,7 +36,7 @@ const (
 type gatekeeper struct {
 	run      *run
 	policies map[string]*policy // by stored type
-	// transactions has a value for each turn that is using a connection.
+	// transactions has a value for each effect that is using a connection.
 	transactions chan struct{}
 	wake         chan struct{}
 	turnsDone    sync.WaitGroup
@@ -45,6 +45,8 @@ type gatekeeper struct {
 	// calls has the slots for effects, and handlers those for other limited types.
 	calls, handlers *schedule.Room
 	turns           map[*turn]bool
+	// places is like transactions, for each gate that has turns.
+	places map[string]chan struct{}
 	// The next round trip tells PostgreSQL of these.
 	movedOn   map[inboxstore.Key]bool
 	succeeded map[string]bool
@@ -69,7 +71,8 @@ func newGatekeeper(r *run) *gatekeeper {
 	return &gatekeeper{
 		run: r, policies: policies, transactions: make(chan struct{}, atOnce), wake: make(chan struct{}, 1),
 		calls: schedule.NewRoomWithSpare(callSlots), handlers: schedule.NewRoom(atOnce),
-		turns: map[*turn]bool{}, movedOn: map[inboxstore.Key]bool{}, succeeded: map[string]bool{},
+		turns: map[*turn]bool{}, places: map[string]chan struct{}{},
+		movedOn: map[inboxstore.Key]bool{}, succeeded: map[string]bool{},
 	}
 }
 
@@ -186,7 +189,7 @@ func (g *gatekeeper) plan(now time.Time) (a admission, next time.Time) {
 	}
 	a.Survey, a.SurveyAfter = !g.surveyAt.After(now) && !g.calls.Crowded() && !g.handlers.Crowded(), g.surveyedTo
 	for t := range g.turns {
-		if t.leaseEnds.Sub(now) < renewWithin {
+		if now.After(t.renewAt) {
 			a.Renew, a.renewed = append(a.Renew, inboxstore.Renewal{Row: t.row, For: t.ask.Lease}), append(a.renewed, t)
 		}
 	}
@@ -236,7 +239,9 @@ func (g *gatekeeper) admit(ctx, drain context.Context, a admission, askedAt time
 	defer cancel()
 	got, err := g.run.in.store.Admit(limited, a.Admission)
 	if err == nil {
-		g.run.dispatcher.addDue(got.Due)
+		if g.run.dispatcher.dueKeys() < mostDueKeys { // otherwise a poll finds them
+			g.run.dispatcher.addDue(got.Due)
+		}
 		for _, gate := range got.Closed {
 			g.run.in.report.breakerClosed(ctx, gate)
 		}
@@ -258,7 +263,10 @@ func (g *gatekeeper) admit(ctx, drain context.Context, a admission, askedAt time
 		}
 	}
 	for _, t := range a.renewed {
-		t.leaseEnds = askedAt.Add(t.ask.Lease)
+		// A row that was locked is tried again, since its transaction may yet roll back.
+		if t.renewAt = now.Add(renewWithin / 6); got.HasRenewed(t.row) {
+			t.renewAt = askedAt.Add(t.ask.Lease - renewWithin)
+		}
 	}
 	for gate, wait := range got.Waiting {
 		// The next survey is in time for the others, so they take no memory.
@@ -270,7 +278,13 @@ func (g *gatekeeper) admit(ctx, drain context.Context, a admission, askedAt time
 		ask := &a.Asks[slices.IndexFunc(a.Asks, func(ask inboxstore.Ask) bool { return ask.Gate == leased.Gate })]
 		t := &turn{
 			keeper: g, ask: ask, policy: g.policyAt(ask.Gate), row: new(leased.Row), slots: 1 + leased.Bytes/ask.SlotBytes,
-			askedAt: askedAt, leaseEnds: askedAt.Add(ask.Lease),
+			askedAt: askedAt, renewAt: askedAt.Add(ask.Lease - renewWithin),
+		}
+		if t.policy.effect {
+			if g.places[ask.Gate] == nil {
+				g.places[ask.Gate] = make(chan struct{}, cap(g.transactions))
+			}
+			t.places = []chan struct{}{g.places[ask.Gate], g.transactions}
 		}
 		g.turns[t] = true
 		g.roomOf(t.policy).Hold(ask.Gate, t.slots)
@@ -285,8 +299,30 @@ func (g *gatekeeper) end(t *turn) {
 	defer g.unlockAndWake()
 	delete(g.turns, t)
 	g.movedOn[t.row.Key()] = true
+	g.freeSlots(t)
+}
+
+// leaveRunning keeps slots for a call that ignores its context, until it has returned.
+// Otherwise such calls would pile up, more at each timeout.
+func (g *gatekeeper) leaveRunning(t *turn, returned <-chan struct{}) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	t.leftRunning = true
+	g.roomOf(t.policy).Hold(t.ask.Gate, t.slots)
+	go func() {
+		<-returned
+		g.mu.Lock()
+		defer g.unlockAndWake()
+		g.freeSlots(t)
+	}()
+}
+
+// freeSlots needs the lock.
+func (g *gatekeeper) freeSlots(t *turn) {
 	g.want(t.ask.Gate, time.Now())
-	g.roomOf(t.policy).Hold(t.ask.Gate, -t.slots)
+	if g.roomOf(t.policy).Hold(t.ask.Gate, -t.slots) == 0 {
+		delete(g.places, t.ask.Gate)
+	}
 }
 
 // leave gives up the leases of the turns that a shutdown has cut short, so that other

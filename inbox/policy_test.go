@@ -212,6 +212,7 @@ func TestRowsLeaveTheirGateWhenThePolicyChanges(t *testing.T) {
 			c.send(interleaved(3, 3)...).await()
 			w.awaitCount(effects, 1)
 			require.NoError(t, c.stop())
+			w.exec(`UPDATE {schema}.inbox_aside SET retry_at = now() - interval '1 minute'`)
 			w.startWithPolicy(next, succeed)
 			w.awaitCount(aside, 0)
 			w.requireInterleaved(3, 3)
@@ -262,4 +263,30 @@ func TestAWrongPolicyIsNamed(t *testing.T) {
 		require.ErrorContains(t, c.Run(ctx, c.feed), want)
 		cancel()
 	}
+}
+
+func TestAnInstanceWithoutThePolicyLeavesFreshRowsAtTheirGate(t *testing.T) {
+	w := newParallelWorld(t)
+	c := w.startEffect(inbox.Policy{PerSecond: 0.001}, func(context.Context, inbox.Message) error { return nil })
+	c.send(spread("k", 3)...).await()
+	w.awaitCount(effects, 1)
+	old := w.build(inbox.Config{})
+	old.Ignore(inbox.AnyType)
+	old.run(old.feed).awaitReady() // It has polled.
+	require.Equal(t, 2, w.count(aside+" WHERE waits_for LIKE 'turn:%'"))
+}
+
+func TestContainedSlowLimitedHandlersKeepNoResultWaiting(t *testing.T) {
+	w := newParallelWorld(t)
+	w.tune = func(cfg *pgxpool.Config) { cfg.MaxConns = 4 }
+	var calls atomic.Int64
+	release := make(chan struct{})
+	defer close(release)
+	c := w.buildEffect(inbox.Config{Timeout: time.Hour}, inbox.Policy{}, func(context.Context, inbox.Message) error { return nil }, nil)
+	handle(c.Inbox, single, w.schema, "plain", func(ctx context.Context, _ handlerTx, m inbox.Message) error { return hanging(&calls, release)(ctx, m) })
+	c.SetPolicy("plain", inbox.Policy{Concurrency: 100})
+	c.run(c.feed).send(plain("a", 0), plain("b", 0), plain("c", 0)).await()
+	awaitAtLeast(t, "handlers", &calls, 2)
+	c.send(series("k", 3)...).await()
+	w.awaitCount(effects, 3)
 }

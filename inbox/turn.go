@@ -19,14 +19,17 @@ type turn struct {
 	row     *inboxstore.Row
 	slots   int
 	askedAt time.Time
-	// leaseEnds is a little before the lease really does. The gatekeeper's lock guards it.
-	leaseEnds time.Time
-
-	// entered says that it has a place in keeper.transactions.
-	entered bool
-	// provenNew is for a row without a claim: see applyRows.
-	provenNew   bool
+	// The gatekeeper's lock guards these.
+	renewAt     time.Time
 	leftRunning bool
+
+	// To use a connection an effect takes a place among its gate's turns, and then one among all. So a
+	// gate with hundreds of turns has only a few ahead of another's. entered counts those it has.
+	// Other turns need none, since there are no more of them than may use one.
+	places  []chan struct{}
+	entered int
+	// provenNew is for a row without a claim: see applyRows.
+	provenNew bool
 }
 
 // run takes the row's steps until it is applied, has failed, or is someone else's.
@@ -41,6 +44,9 @@ func (t *turn) run(ctx, drain context.Context, stored *inboxstore.Message, pause
 	// Its type may have been paused, or given another policy, since the row came to this gate.
 	if gate := paused.gateOf(j); gate != "" && gate != t.ask.Gate {
 		w.batch.Tell(j, state.NotYet{Gate: gate})
+		if gate == j.Item.ownGate {
+			t.succeeded() // or the old gate's breaker would stay open, and let one row out at each probe
+		}
 	} else if j.State == state.Loaded && j.Item.route.policy == t.policy {
 		w.expire(t.ask.ExpiredBefore)
 	}
@@ -53,7 +59,7 @@ func (t *turn) run(ctx, drain context.Context, stored *inboxstore.Message, pause
 		}
 		f := w.takeStep(drain)
 		t.exit()
-		if f == nil && (calling || j.State == state.Applied && !t.policy.effect) {
+		if f == nil && (calling && j.Item.called != nil || j.State == state.Applied && !t.policy.effect) {
 			t.succeeded()
 		}
 		wait := j.Wait
@@ -79,19 +85,20 @@ func (t *turn) isCalling(j *job) bool {
 // enter waits until the turn may use a connection, so that hundreds of results
 // leave some for new messages. It returns false once ctx is done.
 func (t *turn) enter(ctx context.Context) bool {
-	if !t.entered {
+	for _, places := range t.places[t.entered:] {
 		select {
-		case t.keeper.transactions <- struct{}{}:
-			t.entered = true
+		case places <- struct{}{}:
+			t.entered++
 		case <-ctx.Done():
+			t.exit()
+			return false
 		}
 	}
-	return t.entered
+	return true
 }
 
 func (t *turn) exit() {
-	if t.entered {
-		t.entered = false
-		<-t.keeper.transactions
+	for ; t.entered > 0; t.entered-- {
+		<-t.places[t.entered-1]
 	}
 }

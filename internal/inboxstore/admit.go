@@ -58,7 +58,12 @@ type Admitted struct {
 	Closed []string
 	// SurveyedTo is where the next page of gates begins. It is empty after the last.
 	SurveyedTo string
+
+	renewed map[int64]bool // by seq
 }
+
+// HasRenewed reports whether a row of Admission.Renew still had its lease, and was not locked.
+func (a *Admitted) HasRenewed(row *Row) bool { return a.renewed[row.seq] }
 
 // Leased is a row that the caller may run until its lease ends.
 type Leased struct {
@@ -74,13 +79,13 @@ const (
 	// in different orders could deadlock. It ends within the round trip.
 	lockGatesSQL = `SELECT pg_advisory_xact_lock(hashtextextended('pgonce gates {schema} ' || $1, 0))`
 
-	// A row that is locked is being committed, and needs no more time.
+	// A row that is locked is in its transaction, where nobody else can lease it.
 	renewSQL = `UPDATE {schema}.inbox_aside AS a SET retry_at = clock_timestamp() + mine.seconds * interval '1 s'
 		FROM (SELECT found.place, r.seconds
 			FROM unnest($2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::float8[]) AS r(topic, key, seq, lease, seconds), LATERAL (
 				SELECT ctid AS place FROM {schema}.inbox_aside
 				WHERE (consumer, topic, key, seq) = ($1, r.topic, r.key, r.seq) AND lease + 0 = r.lease FOR UPDATE SKIP LOCKED) AS found
-		) AS mine WHERE a.ctid = mine.place`
+		) AS mine WHERE a.ctid = mine.place RETURNING a.seq`
 
 	// Sends each key's oldest row to its own gate. The trigger on deletes is not enough:
 	// it misses a row that is being stored just then, and leaves the rest to a poll.
@@ -126,7 +131,7 @@ func (c *Consumer) Admit(ctx context.Context, a Admission) (Admitted, error) {
 	if len(a.Succeeded) > 0 {
 		c.queueSuccesses(trip, a.Succeeded, func(gate string) { got.Closed = append(got.Closed, gate) })
 	}
-	c.queueRenewals(trip, a.Renew)
+	c.queueRenewals(trip, a.Renew, &got)
 	c.queueMoveOn(trip, a.MovedOn, &got)
 	if len(a.Asks) > 0 {
 		gates := c.queueAsks(trip, a, lease, &got)
@@ -147,7 +152,7 @@ func (c *Consumer) Admit(ctx context.Context, a Admission) (Admitted, error) {
 	return got, err
 }
 
-func (c *Consumer) queueRenewals(trip *pgx.Batch, renewals []Renewal) {
+func (c *Consumer) queueRenewals(trip *pgx.Batch, renewals []Renewal, got *Admitted) {
 	if len(renewals) == 0 {
 		return
 	}
@@ -160,7 +165,9 @@ func (c *Consumer) queueRenewals(trip *pgx.Batch, renewals []Renewal) {
 		topics, keys = append(topics, r.Row.key.Topic), append(keys, r.Row.key.Key)
 		seqs, leases, seconds = append(seqs, r.Row.seq), append(leases, r.Row.lease), append(seconds, r.For.Seconds())
 	}
-	trip.Queue(c.schema.SQL(renewSQL), c.name, topics, keys, seqs, leases, seconds)
+	var seq int64
+	got.renewed = map[int64]bool{}
+	session.ScanEach(trip.Queue(c.schema.SQL(renewSQL), c.name, topics, keys, seqs, leases, seconds), []any{&seq}, func() { got.renewed[seq] = true })
 }
 
 func (c *Consumer) queueMoveOn(trip *pgx.Batch, moved []Key, got *Admitted) {

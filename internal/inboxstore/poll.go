@@ -58,8 +58,10 @@ const (
 			WHERE consumer = $1 AND parked_at IS NULL AND waits_for IS NULL AND retry_at > now() ORDER BY retry_at LIMIT 1)) - now()) * 1e9)::bigint`
 
 	// Lets rows through the gates that are no longer closed: those of pauses that have ended,
-	// and the turn gates of types whose policy has gone. It jumps over the gates that the
-	// caller keeps. Their names begin with one of $3, which end in ", and # is the next character.
+	// and the turn gates of types whose policy has gone. In a rolling update another instance
+	// may still have that policy, so such a row is left to it for a minute.
+	//
+	// It jumps over the gates that the caller keeps. Their names begin with one of $3, which end in ", and # is the next character.
 	openGatesSQL = `WITH RECURSIVE gate AS (
 			SELECT '' COLLATE "C" AS name, NULL::text COLLATE "C" AS kept
 			UNION ALL
@@ -71,7 +73,9 @@ const (
 		UPDATE {schema}.inbox_aside SET waits_for = NULL, own_gate = nullif(own_gate, waits_for), lease = NULL WHERE ctid = ANY (ARRAY(
 			SELECT a.ctid FROM gate, LATERAL (
 				SELECT ctid FROM {schema}.inbox_aside
-				WHERE consumer = $1 AND waits_for <> 'key' AND parked_at IS NULL AND waits_for = gate.name AND retry_at <= now() LIMIT $2 FOR UPDATE SKIP LOCKED
+				WHERE consumer = $1 AND waits_for <> 'key' AND parked_at IS NULL AND waits_for = gate.name
+					AND retry_at <= now() - CASE WHEN starts_with(gate.name, '` + turnGates + `') THEN interval '1 minute' ELSE interval '0' END
+				LIMIT $2 FOR UPDATE SKIP LOCKED
 			) AS a
 			WHERE gate.name <> '' AND gate.kept IS NULL
 				AND gate.name <> ALL (ARRAY(SELECT '` + pauseGates + `' || type FROM {schema}.inbox_pause WHERE consumer = $1))

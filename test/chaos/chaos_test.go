@@ -77,7 +77,7 @@ func TestRunFailsOnADefectAndOnWhatItLeftUntested(t *testing.T) {
 			options: options{messages: 100, mode: "mixed"},
 			Result:  check.Result{Committed: 100, Applied: 100},
 			counts:  map[string]int64{workload.Duplicate: 1},
-			work:    map[workload.Mode]workload.Work{workload.Single: {Effects: 1}, workload.Shared: {Effects: 9}, workload.Batch: {Effects: 90}},
+			work:    map[workload.Mode]workload.Work{workload.Single: {Effects: 1}, workload.Shared: {Effects: 9}, workload.Batch: {Effects: 88}, workload.Called: {Effects: 1}, workload.Limited: {Effects: 1}},
 		}
 		for _, name := range r.requiredFaults() {
 			r.counts[name] = 1

@@ -70,7 +70,9 @@ func (r *run) concludeEntries(ctx context.Context) error {
 	return errors.Join(err, rep.verdict())
 }
 
-func (r report) modes() []workload.Mode { return slices.Compact(r.consumerModes()) }
+func (r report) modes() []workload.Mode {
+	return append(slices.Compact(r.consumerModes()), workload.Called, workload.Limited)
+}
 
 // requiredFaults lists the scheduled faults, then those that the producers count.
 func (r report) requiredFaults() []string {
@@ -137,6 +139,7 @@ func (r report) print(out io.Writer) {
 	line("duplicates absorbed", r.counts[workload.Duplicate], "")
 	line("lost by a database, and applied again", r.counts[healed], "")
 	line("lost by the log, and repaired", r.repaired, "")
+	line("calls repeated", r.counts[workload.CallRepeated], "")
 	line("applied", r.Applied, "")
 	for _, mode := range r.modes() {
 		line("  in mode "+string(mode), r.work[mode].Effects, fmt.Sprintf("  in %d transactions", r.work[mode].Transactions))

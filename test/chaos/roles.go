@@ -23,15 +23,18 @@ const (
 func produceCommand() *cobra.Command {
 	var process int
 	var seed uint64
+	var gated bool
 	command := role("produce", func(ctx context.Context, pool *pgxpool.Pool, tally *workload.Tally) error {
 		producer, err := workload.NewProducer(pool, tally)
 		if err == nil {
+			producer.Gated = gated
 			producer.Produce(ctx, process, seed)
 		}
 		return err
 	})
 	command.Flags().IntVar(&process, "process", 0, "this producer's number")
 	command.Flags().Uint64Var(&seed, "seed", 0, "seed of its transactions")
+	command.Flags().BoolVar(&gated, "gated", false, "also send effects and limited messages")
 	return command
 }
 

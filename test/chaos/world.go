@@ -124,7 +124,7 @@ func (w *world) hire(ctx context.Context, opts options, fail func(error)) error 
 	}
 	for i := range workload.Producers {
 		err = errors.Join(err, add(&w.producers, fmt.Sprintf("producer-%d", i), w.producerSite,
-			self, "produce", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
+			self, "produce", "--gated", "--process", strconv.Itoa(i), "--seed", strconv.FormatUint(opts.seed, 10)))
 	}
 	for i, mode := range opts.consumerModes() {
 		err = errors.Join(err, add(&w.consumers, fmt.Sprintf("consumer-%d-%s", i, mode), w.consumerSite,

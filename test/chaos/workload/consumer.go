@@ -57,6 +57,7 @@ func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mod
 	if err != nil {
 		return err
 	}
+	handleGated(in, pool, tally)
 	h := handlers{mode, tally}
 	if mode == Batch {
 		inbox.HandleBatch(in, eventType, inbox.JSON[entry], h.handleBatch)

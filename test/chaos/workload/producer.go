@@ -69,12 +69,14 @@ type Producer struct {
 	pool  *pgxpool.Pool
 	box   *outbox.Outbox
 	tally *Tally
+	// Gated sends some entries as the types in calls.go.
+	Gated bool
 }
 
 // NewProducer returns a producer that records its mishaps in tally.
 func NewProducer(pool *pgxpool.Pool, tally *Tally) (*Producer, error) {
 	box, err := outbox.New(outbox.Config{Source: "chaos"})
-	return &Producer{pool, box, tally}, err
+	return &Producer{pool: pool, box: box, tally: tally}, err
 }
 
 // Produce writes this process's share of the allowance until ctx is done.
@@ -198,8 +200,12 @@ func (p *Producer) enter(ctx context.Context, tx pgx.Tx, writer int, t Transacti
 		if t.Flaw.Slow || slices.Index(t.Keys, key) == i {
 			e.Flaw = t.Flaw
 		}
+		typ := eventType
+		if p.Gated {
+			typ = gatedTypeOf(e)
+		}
 		event, err := outbox.JSON(outbox.Event{
-			Topic: Topic, Type: eventType, Key: strconv.FormatInt(key, 10), BizID: fmt.Sprintf(BizIDFormat, key, e.Version, e.Token),
+			Topic: Topic, Type: typ, Key: strconv.FormatInt(key, 10), BizID: fmt.Sprintf(BizIDFormat, key, e.Version, e.Token),
 		}, e)
 		if err != nil {
 			return err
