@@ -33,7 +33,7 @@ const docsDir = "../../docs"
 // Their budgets add up to less than 24 minutes.
 func measures() []measure {
 	return slices.Concat([]measure{
-		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), failoverMeasure(),
+		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), fleetMeasure(), failoverMeasure(),
 	}, containedMeasures(), effectMeasures(), []measure{
 		enqueueMeasure(), obstaclesMeasure(), backlogMeasure(), filterMeasure(), shardsMeasure(), keysMeasure(), sagaMeasure(),
 		directMeasure(), directLatencyMeasure(),
