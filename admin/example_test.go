@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"os"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -49,5 +50,23 @@ func ExampleAdmin_ReconcileEvery() {
 	})
 	if err != nil {
 		log.Fatal(err)
+	}
+}
+
+func ExampleFleet() {
+	ctx := context.Background()
+	pool, err := pgxpool.New(ctx, os.Getenv("DATABASE_URL"))
+	if err != nil {
+		log.Panic(err)
+	}
+	defer pool.Close()
+	fleet, err := admin.NewFleet(map[string]*pgxpool.Pool{"shop": pool}, []string{"tenant_*"}, admin.Config{})
+	if err != nil {
+		log.Panic(err)
+	}
+	// The verdict also names whatever could not be read.
+	status, _ := fleet.Status(ctx)
+	for _, problem := range status.Verdict.Problems {
+		fmt.Println(problem.Schema, problem.Summary)
 	}
 }

@@ -124,6 +124,8 @@ func TestEveryMetricAndLabelInUseIsServed(t *testing.T) {
 		return addr
 	}
 	service, relay := start("examples/stock-service"), start("cmd/relay", "run")
+	// Only a relay of many outboxes has the labels database and schema.
+	fleet := start("cmd/relay", "run", "--schemas", "pgonce")
 	_, err := testenv.Connect(t, database).Exec(t.Context(),
 		`SELECT pgonce.enqueue('test', $1, 'order.placed', '{"id":"1","sku":"A","quantity":1}')`, orders)
 	require.NoError(t, err)
@@ -132,7 +134,7 @@ func TestEveryMetricAndLabelInUseIsServed(t *testing.T) {
 	require.NoError(t, err)
 
 	testenv.Eventually(t, "every metric to be served", func() bool {
-		served := get(t, service, "/metrics") + get(t, relay, "/metrics")
+		served := get(t, service, "/metrics") + get(t, relay, "/metrics") + get(t, fleet, "/metrics")
 		wanted = slices.DeleteFunc(wanted, func(pattern string) bool { return regexp.MustCompile("(?m)" + pattern).MatchString(served) })
 		return len(wanted) == 0
 	})

@@ -36,3 +36,28 @@ func Example() {
 		log.Panic(err)
 	}
 }
+
+// One fleet serves every tenant's schema, also those that are made later.
+func ExampleFleet() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	defer stop()
+	pool, err := pgxpool.New(ctx, os.Getenv("DATABASE_URL"))
+	if err != nil {
+		log.Panic(err)
+	}
+	defer pool.Close()
+	publisher, err := kafka.NewPublisher(kafka.Config{Brokers: []string{os.Getenv("KAFKA_BROKERS")}})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer func() { _ = publisher.Close() }()
+
+	databases := map[string]*pgxpool.Pool{"shop": pool}
+	fleet, err := relay.NewFleet(databases, []string{"tenant_*"}, publisher, relay.Config{})
+	if err != nil {
+		log.Panic(err)
+	}
+	if err := fleet.Run(ctx); err != nil {
+		log.Panic(err)
+	}
+}

@@ -3,6 +3,37 @@ rule_files: [alerts.yml]
 evaluation_interval: 1m
 
 tests:
+  - name: among many outboxes, the sound ones hide none that is in trouble
+    interval: 1m
+    input_series:
+      - {series: 'pgonce_outbox_leased{job="shop",database="db:5432/shop",schema="tenant_1"}', values: 1x20}
+      - {series: 'pgonce_outbox_leased{job="shop",database="db:5432/shop",schema="tenant_2"}', values: 0x20}
+      - {series: 'pgonce_outbox_parked{job="shop",database="db:5432/shop",schema="tenant_1"}', values: 2x20}
+      - {series: 'pgonce_status_up{job="shop",database="db:5432/shop",schema="*"}', values: 1x20}
+      - {series: 'pgonce_status_up{job="shop",database="other:5432/shop",schema="*"}', values: 0x20}
+      - {series: 'pgonce_status_problems{job="shop",kind="no_outbox"}', values: 1x20}
+    alert_rule_test:
+      - alertname: PgonceNoActiveRelay
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: shop, database: "db:5432/shop", schema: tenant_2, severity: critical}
+            exp_annotations: {summary: No relay is publishing for shop., command: relay status}
+      - alertname: PgonceOutboxParked
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: shop, database: "db:5432/shop", schema: tenant_1, severity: warning}
+            exp_annotations: {summary: The outbox of shop has 2 parked., command: "relay parked list --schema tenant_1 --database db:5432/shop"}
+      - alertname: PgonceStatusUnreadable
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: shop, database: "other:5432/shop", schema: "*", severity: critical}
+            exp_annotations: {summary: No relay of shop can read its databases., command: relay doctor}
+      - alertname: PgonceNoOutbox
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: shop, severity: warning}
+            exp_annotations: {summary: A pattern of shop matches no outbox., command: relay doctor}
+
   - name: a lasting stall fires once for both relays, and a short one never
     interval: 1m
     input_series:
