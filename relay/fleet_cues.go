@@ -29,6 +29,8 @@ type cues struct {
 	waiting atomic.Bool
 	// found says that it has found events since the last cleanup.
 	found atomic.Bool
+	// movedFrom is what the watch was given, if it is what woke the reader last. It belongs to the reader.
+	movedFrom outboxstore.Watched
 }
 
 func newCues(m *member) *cues {
@@ -97,17 +99,26 @@ func (r *reader) awaitCue(ctx context.Context, mustPoll bool, pause time.Duratio
 	c := r.cues
 	c.waiting.Store(true)
 	defer c.waiting.Store(false)
-	sequence := c.last.Load().Sequence
-	moved, leave := c.member.shard.watch.join(outboxstore.Watched{Schema: c.member.name, Sequence: sequence, Seen: r.poller.Sequence.Last}, !mustPoll)
-	defer leave()
+	watched := outboxstore.Watched{Schema: c.member.name, Sequence: c.last.Load().Sequence, Seen: r.poller.Sequence.Last}
+	// If the watch said that the sequence had moved and it has not, the watch cannot read
+	// it. It would say so again at once, so the reader stays out until the next look.
+	unreadable := watched == c.movedFrom
+	c.movedFrom = outboxstore.Watched{}
+	var moved <-chan struct{}
+	if !unreadable {
+		var leave func()
+		moved, leave = c.member.shard.watch.join(watched, !mustPoll)
+		defer leave()
+	}
 	for {
 		select {
 		case <-c.read:
 			look := c.last.Load()
-			if look.Sequence == sequence && look.LastPosition == r.poller.Sequence.Last && look.IDAtMark == r.poller.Cursor.MarkID() {
+			if !unreadable && look.Sequence == watched.Sequence && look.LastPosition == watched.Seen && look.IDAtMark == r.poller.Cursor.MarkID() {
 				continue
 			}
 		case <-moved:
+			c.movedFrom = watched
 		case <-poll:
 		case <-ctx.Done():
 		}

@@ -154,13 +154,6 @@ func (m *member) runTerm(ctx, handover context.Context, t *term) error {
 		return err
 	}
 	m.log.Info("handing the outbox to a relay that has fewer", "to", heir)
-	// The last look still shows this relay as the holder.
-	defer func() {
-		select {
-		case <-m.looked:
-		default:
-		}
-	}()
 	return t.lease.HandOver(handover, heir)
 }
 

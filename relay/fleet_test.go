@@ -166,6 +166,18 @@ func (*statementCounter) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQuer
 func (*statementCounter) TraceBatchQuery(context.Context, *pgx.Conn, pgx.TraceBatchQueryData) {}
 func (*statementCounter) TraceBatchEnd(context.Context, *pgx.Conn, pgx.TraceBatchEndData)     {}
 
+func (ts *tenants) startCounted() (runningFleet, *statementCounter) {
+	ts.Helper()
+	counter := &statementCounter{}
+	cfg, err := pgxpool.ParseConfig(ts.url + "&pool_max_conns=4")
+	require.NoError(ts, err)
+	cfg.ConnConfig.Tracer = counter
+	pool, err := pgxpool.NewWithConfig(ts.Context(), cfg)
+	require.NoError(ts, err)
+	ts.Cleanup(pool.Close)
+	return startFleet(ts.T, map[string]*pgxpool.Pool{"db": pool}, ts.prefix+"*", ts.out, quick), counter
+}
+
 func TestIdleOutboxesOfAFleetRunNoStatementsOfTheirOwn(t *testing.T) {
 	t.Parallel()
 	ts := newTenants(t, testenv.DatabaseURL(t), 2)
@@ -176,14 +188,7 @@ func TestIdleOutboxesOfAFleetRunNoStatementsOfTheirOwn(t *testing.T) {
 	future.Delay = time.Hour
 	ts.rigs[1].commitEvents(future)
 
-	var counter statementCounter
-	cfg, err := pgxpool.ParseConfig(ts.url + "&pool_max_conns=4")
-	require.NoError(t, err)
-	cfg.ConnConfig.Tracer = &counter
-	pool, err := pgxpool.NewWithConfig(t.Context(), cfg)
-	require.NoError(t, err)
-	t.Cleanup(pool.Close)
-	fleet := startFleet(t, map[string]*pgxpool.Pool{"db": pool}, ts.prefix+"*", ts.out, quick)
+	fleet, counter := ts.startCounted()
 	fleet.awaitActive(t, 2)
 	ts.rigs[0].awaitCount(1, "{s}.outbox_aside")
 
@@ -245,6 +250,38 @@ func TestContainedWhenOutboxesOfAFleetBreak(t *testing.T) {
 	first.exec("GRANT USAGE ON SCHEMA {s} TO current_user")
 	flows(first)
 	assert.Equal(t, 1, sound.count("{s}.outbox_cursor WHERE term = 1"), "the sound outbox's term has ended")
+}
+
+func TestContainedWhenOnlyASequenceIsLocked(t *testing.T) {
+	t.Parallel()
+	ts := newTenants(t, testenv.DatabaseURL(t), 2)
+	locked, sound := ts.rigs[0], ts.rigs[1]
+	fleet, counter := ts.startCounted()
+	fleet.awaitActive(t, 2)
+	sound.commit("a1")
+	sound.await("a1")
+	// This stops the watch from reading the sequence, but not the outbox's own reads.
+	_, err := locked.begin().Exec(t.Context(), locked.sql("ALTER SEQUENCE {s}.outbox_position CACHE 1"))
+	require.NoError(t, err)
+
+	both := locked.sql("ARRAY['{s}.outbox_position', '") + sound.sql("{s}.outbox_position']::regclass[]")
+	assert.Equal(t, 2, sound.count("unnest({s}.outbox_await_position("+both+", '{0,0}', '1ms', '1ms'))"), "the locked one hides the one that has moved")
+	own, looks := counter.own.Load(), counter.looks.Load()
+	testenv.Eventually(t, "six rounds", func() bool { return counter.looks.Load() >= looks+6 })
+	assert.Less(t, counter.own.Load()-own, 4*(counter.looks.Load()-looks)+4, "the locked outbox is read more than once a round")
+}
+
+func TestLoudWhenAStandbyOfAFleetSeesARewind(t *testing.T) {
+	t.Parallel()
+	ts := newTenants(t, testenv.DatabaseURL(t), 1)
+	r := ts.rigs[0]
+	r.commit("a1", "a2")
+	r.exec(`UPDATE {s}.outbox_cursor SET holder = 'another', lease_until = now() + interval '5 minutes', revision = 2, mark = 2,
+		mark_id = (SELECT id FROM {s}.outbox WHERE position = 2), newest = now()`)
+	fleet := ts.start(quick)
+	fleet.awaitLog(t, "standing by")
+	r.exec("DELETE FROM {s}.outbox WHERE position = 2; UPDATE {s}.outbox_cursor SET revision = 1, mark = 1")
+	r.awaitCount(1, "{s}.outbox_rewind WHERE read_up_to = 2 AND rewound_to = 1")
 }
 
 func TestFleetsSpreadTheOutboxesAndTakeThemOver(t *testing.T) {

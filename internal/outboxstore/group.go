@@ -49,10 +49,10 @@ func (g *Group) Store(name schema.Name) *Store {
 
 // call runs a statement with the function of one of the schemas.
 func (g *Group) call(schemas []schema.Name, statement func(*Store) error) (err error) {
-	for range min(len(schemas), 8) {
+	for range min(len(schemas), LookAtOnce) {
 		name := schemas[int(g.failures.Load())%len(schemas)]
 		err = statement(&Store{pool: g.pool, schema: name})
-		if _, connecting := errors.AsType[*pgconn.ConnectError](err); connecting || !isAboutSchema(err) {
+		if !isAboutSchema(err) {
 			break
 		}
 		g.failures.Add(1)
@@ -62,8 +62,13 @@ func (g *Group) call(schemas []schema.Name, statement func(*Store) error) (err e
 
 // isAboutSchema reports whether a statement may have failed for the function that it called.
 func isAboutSchema(err error) bool {
+	if _, connecting := errors.AsType[*pgconn.ConnectError](err); connecting {
+		return false
+	}
+	// An internal error comes from a function that is dropped while it is being called.
 	code := session.Code(err)
-	return errors.Is(err, schema.ErrNotMigrated) || code != "" && !pgerrcode.IsOperatorIntervention(code) && !pgerrcode.IsConnectionException(code)
+	return errors.Is(err, schema.ErrNotMigrated) || pgerrcode.IsSyntaxErrororAccessRuleViolation(code) ||
+		code == pgerrcode.InvalidSchemaName || code == pgerrcode.InternalError || pgerrcode.IsPLpgSQLError(code)
 }
 
 // Look is the state of one outbox, as the SQL function outbox_look gives it.
@@ -154,8 +159,8 @@ func (g *Group) Look(ctx context.Context, schemas []schema.Name, renewal *Renewa
 	case err == nil && len(looks) != len(schemas):
 		err = errors.New("the function outbox_look_at has been changed: restore it")
 		g.failures.Add(1)
-	case isAboutSchema(err) && len(schemas) == 1:
-		return []Look{{Err: err}}, nil
+	case isAboutSchema(err): // Each of these schemas has failed, which says nothing about the database's others.
+		return slices.Repeat([]Look{{Err: err}}, len(schemas)), nil
 	}
 	return looks, err
 }

@@ -22,26 +22,31 @@ DECLARE
     -- The naps are counted too, since the clock can be set back.
     naps     integer := CASE WHEN seconds > 0 THEN ceil(date_part('epoch', longest) / seconds) ELSE 0 END;
     moved    regclass[] := '{}';
-    watched  regclass;
+    last     bigint;
 BEGIN
     IF cardinality(sequences) <> cardinality(seen) OR nap < '1 millisecond' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'pgonce: give one position for each sequence, and a nap of at least a millisecond';
     END IF;
-    BEGIN
-        FOR taken IN 0 .. naps LOOP
-            FOR i IN 1 .. cardinality(sequences) LOOP
-                watched := sequences[i];
-                -- The value is NULL until the sequence has been used.
-                IF pg_sequence_last_value(watched) <> seen[i] THEN
-                    moved := moved || watched;
-                END IF;
-            END LOOP;
-            -- The nap is part of this expression, because each statement adds to an idle server's work.
-            EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
+    FOR taken IN 0 .. naps LOOP
+        FOR i IN 1 .. cardinality(sequences) LOOP
+            -- The first look takes the sequence's lock. Later ones have it, so they spare the cost of a handler.
+            IF taken = 0 THEN
+                BEGIN
+                    last := pg_sequence_last_value(sequences[i]);
+                EXCEPTION WHEN OTHERS THEN
+                    last := seen[i] + 1;
+                END;
+            ELSE
+                last := pg_sequence_last_value(sequences[i]);
+            END IF;
+            -- The value is NULL until the sequence has been used.
+            IF last <> seen[i] THEN
+                moved := moved || sequences[i];
+            END IF;
         END LOOP;
-    EXCEPTION WHEN OTHERS THEN
-        moved := moved || watched;
-    END;
+        -- The nap is part of this expression, because each statement adds to an idle server's work.
+        EXIT WHEN CASE WHEN cardinality(moved) > 0 OR taken = naps OR clock_timestamp() >= deadline THEN true ELSE pg_sleep(seconds) IS NULL END;
+    END LOOP;
     RETURN moved;
 END
 $$;
