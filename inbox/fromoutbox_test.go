@@ -176,6 +176,9 @@ func TestFromOutboxHasOneInstanceReadAndAnotherStandBy(t *testing.T) {
 	require.NoError(t, first.stop())
 	w.exec(`SELECT {schema}.schedule('shop', 'orders', 'changed', '0', 'k', 'b', delay => '1 ms')`)
 	w.awaitWords("a b")
+	w.exec(`SELECT {schema}.recur('shop', 'orders', 'changed', 'tick', cron => '@yearly', payload => '0', key => 'k')`)
+	w.exec(`UPDATE {schema}.outbox_recurring SET done_until = now() - interval '1 year', next_at = now()`)
+	w.awaitWords("a b tick")
 	require.NotContains(t, first.logs.String()+second.logs.String(), "level=WARN")
 }
 

@@ -49,12 +49,30 @@ func (c controls) AwaitRest(ctx context.Context) (worked bool, err error) {
 		}
 		d.mu.Unlock()
 		if resting {
-			return worked, nil
+			return worked, c.parked.await(ctx)
 		}
 		select {
 		case <-d.rest.wake:
 		case <-ctx.Done():
 			return false, context.Cause(ctx)
+		}
+	}
+}
+
+// await returns once Config.OnParked has been called for all that is parked so far.
+func (n *notifier) await(ctx context.Context) error {
+	if n == nil {
+		return nil
+	}
+	waiting, reached := n.waiting, make(chan struct{})
+	for {
+		select {
+		case waiting <- notice{reached: reached}:
+			waiting = nil
+		case <-reached:
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
 		}
 	}
 }

@@ -29,6 +29,8 @@ type notifier struct {
 type notice struct {
 	Message
 	reason string
+	// reached is set in a notice that is about no message, and is closed when its turn comes.
+	reached chan struct{}
 }
 
 // newNotifier returns nil if there is no callback. Its methods then do nothing.
@@ -48,7 +50,7 @@ func (n *notifier) add(ctx context.Context, jobs []*job) {
 		if j.State != state.Parked {
 			continue
 		}
-		parked := notice{j.Item.Message, j.Verdict.Reason}
+		parked := notice{Message: j.Item.Message, reason: j.Verdict.Reason}
 		parked.Attempt = j.Attempts
 		if n.bytes.Add(parked.size()) <= mostNoticeBytes {
 			select {
@@ -97,6 +99,10 @@ func (n *notifier) start(drain context.Context) (stop func()) {
 }
 
 func (n *notifier) call(ctx context.Context, parked *notice) {
+	if parked.reached != nil {
+		close(parked.reached)
+		return
+	}
 	defer n.bytes.Add(-parked.size())
 	if ctx.Err() != nil {
 		n.skip(ctx, parked, errStopping.Error())

@@ -216,3 +216,18 @@ func TestSettleReportsAPauseAndAnInvalidRecurringEvent(t *testing.T) {
 	require.NoError(t, err)
 	require.ErrorContains(t, s.Advance(time.Hour), `recurring event "odd" of type "x" never ticks`)
 }
+
+func TestSettleWaitsForOnParked(t *testing.T) {
+	s := newTimed(t)
+	logger, _ := testenv.Logger(t)
+	in, err := inbox.New(s.pool, inbox.Config{Consumer: "a", Schema: s.schema, Logger: logger, OnParked: func(ctx context.Context, m inbox.Message, _ string) {
+		_, _ = s.pool.Exec(ctx, "SELECT pg_sleep(0.2)") // a slow pager
+		s.note(m.Type)
+	}})
+	require.NoError(t, err)
+	inbox.Handle(in, "x", inbox.Raw, func(context.Context, pgx.Tx, inbox.Message, []byte) error { return inbox.Permanent(errors.New("no")) })
+	s.Start(in, "a")
+	s.enqueue(outbox.Event{Topic: "a", Type: "x"})
+	require.ErrorContains(t, s.Settle(), "is parked")
+	require.Equal(t, []string{"x"}, s.took())
+}
