@@ -38,8 +38,6 @@ require (
 	google.golang.org/protobuf v1.36.12
 )
 
-require github.com/netresearch/go-cron v0.15.1 // indirect
-
 require (
 	github.com/beorn7/perks v1.0.1 // indirect
 	github.com/cenkalti/backoff/v7 v7.0.3 // indirect
