@@ -117,10 +117,11 @@ func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 			file := filepath.Join(t.TempDir(), "secret")
 			require.NoError(t, os.WriteFile(file, []byte(signingSecret+"\n"), 0o600))
 			args := []string{"--url", strings.Replace(r.url, "//", "//app:hunter2@", 1) + "/events?token=hunter2", "--secret-file", file, "--retry-delay", "10ms"}
-			if from == "an outbox in another database" {
+			switch from {
+			case "an outbox in another database":
 				s.env["CONSUMER_DATABASE_URLS"], s.env["PGONCE_CONSUMER_SCHEMA"] = testenv.Database(t), "pgonce"
 				s.expect(0, "migrate", "--database-url", s.env["CONSUMER_DATABASE_URLS"], "--schema", "pgonce")
-			} else if from == "Kafka" {
+			case "Kafka":
 				background(t, func(ctx context.Context) error {
 					return s.runUntilStopped(ctx, &stack.Output{}, "run", s.kafkaFlag(), "--admin-addr", "127.0.0.1:0")
 				})
