@@ -139,9 +139,10 @@ func TestBaggageIsBoundedAndLeavesTheApplicationsHeaderAlone(t *testing.T) {
 		var bag baggage.Baggage
 		for i := range 200 {
 			name, value := "m"+strconv.Itoa(i), strings.Repeat("v", valueBytes)
-			if i == 0 {
+			switch i {
+			case 0:
 				value = strings.Repeat("huge", 10_000)
-			} else if i == 1 {
+			case 1:
 				value = ""
 			}
 			member, err := baggage.NewMemberRaw(name, value)
