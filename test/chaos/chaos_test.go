@@ -62,6 +62,14 @@ func TestOnlyChosenFaultsAreScheduledAndRequired(t *testing.T) {
 	require.ElementsMatch(t, append(want, workload.Rollback, workload.SavepointRollback), report{options: opts}.requiredFaults())
 }
 
+func TestADirectRunHasNoFaultOfARelayOrABroker(t *testing.T) {
+	t.Parallel()
+	opts := options{messages: minMessages, mode: directMode}
+	require.ElementsMatch(t, opts.faultNames(), namesIn(opts.plan()[0]))
+	require.NotRegexp(t, "relay|broker|Kafka|election|oversized", opts.faultNames())
+	require.Subset(t, opts.faultNames(), []string{"reader killed", "consumer's database restored from backup", "long transaction committed"})
+}
+
 func TestSeedDecidesTheSchedule(t *testing.T) {
 	t.Parallel()
 	schedule := func(seed uint64) string { return fmt.Sprint((&options{seed: seed, messages: 1_000_000}).plan()) }
@@ -133,7 +141,7 @@ func TestBadFlagsAreRefusedBeforeAnythingStarts(t *testing.T) {
 	t.Parallel()
 	for args, want := range map[string]string{
 		"--messages 5":                 "give at least 10000",
-		"--mode bulk":                  "give single, shared, batch or mixed",
+		"--mode bulk":                  "give single, shared, batch, mixed, direct or checkout",
 		"--patience 1s":                "give at least 30s",
 		"--rounds 26":                  "give 1 to 25",
 		"--rounds 25 --messages 10000": "give fewer --rounds",

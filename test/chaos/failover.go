@@ -252,8 +252,12 @@ func (r *run) rewind(ctx context.Context, s step, at *site, detach func() error,
 }
 
 func (r *run) acknowledged(ctx context.Context) (offsets places, err error) {
-	err = r.until(ctx, "Kafka tells the group's offsets", func(context.Context) error {
-		offsets, err = r.kafka.acknowledged()
+	err = r.until(ctx, "the consumers' offsets are known", func(ctx context.Context) error {
+		if r.mode == directMode {
+			offsets, err = r.readerPlace(ctx)
+		} else {
+			offsets, err = r.kafka.acknowledged()
+		}
 		return err
 	})
 	return offsets, err
@@ -266,7 +270,11 @@ func (r *run) acknowledgedSince(ctx context.Context, from places) (events []stri
 		return nil, err
 	}
 	err = r.until(ctx, "the acknowledged records are read", func(ctx context.Context) error {
-		events, err = r.kafka.events(ctx, from, to)
+		if r.mode == directMode {
+			events, err = r.outboxEvents(ctx, from, to)
+		} else {
+			events, err = r.kafka.events(ctx, from, to)
+		}
 		return err
 	})
 	return events, err

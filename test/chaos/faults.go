@@ -53,11 +53,13 @@ func (r *run) freezeRelay(ctx context.Context, s step) error {
 }
 
 func (r *run) dropRelayReplies(ctx context.Context, s step) error {
-	return r.onActiveRelay(ctx, func(m *member) error {
-		m.database.each((*stack.Proxy).SwallowReplies)
-		defer m.database.each((*stack.Proxy).Restore)
-		return sleep(ctx, s.length)
-	})
+	return r.onActiveRelay(ctx, func(m *member) error { return dropReplies(ctx, m, s) })
+}
+
+func dropReplies(ctx context.Context, m *member, s step) error {
+	m.database.each((*stack.Proxy).SwallowReplies)
+	defer m.database.each((*stack.Proxy).Restore)
+	return sleep(ctx, s.length)
 }
 
 // cutRelayOff leaves the active relay its database, and so its lease, but no broker.

@@ -76,7 +76,7 @@ func newCommand() *cobra.Command {
 	flags := command.Flags()
 	flags.Int64Var(&opts.messages, "messages", 1_000_000, "how many messages to commit; in mode checkout how many orders, 10000 unless given")
 	flags.Uint64Var(&opts.seed, "seed", 0, "seed of the fault schedule (default random)")
-	flags.StringVar(&opts.mode, "mode", "mixed", "inbox mode: single, shared, batch, or mixed for a consumer of each; or checkout, for the sagas of examples/checkout")
+	flags.StringVar(&opts.mode, "mode", "mixed", "inbox mode: single, shared, batch, or mixed for a consumer of each; direct, for mixed with no relay and no Kafka; or checkout, for the sagas of examples/checkout")
 	flags.DurationVar(&opts.patience, "patience", 2*time.Minute, "how long the run may make no progress before it fails")
 	flags.StringVar(&opts.faults, "faults", "", "inject only the faults whose names match this regular expression, such as 'standby|failed over' (default all)")
 	flags.IntVar(&opts.rounds, "rounds", 0, "how often to inject each fault (default once for every 200,000 messages, and at least twice from 100,000 on)")
@@ -95,7 +95,7 @@ func (o *options) check() error {
 	case o.messages < least:
 		return fmt.Errorf("--messages is %d: give at least %d", o.messages, least)
 	case o.consumerModes() == nil && o.mode != checkoutMode:
-		return fmt.Errorf("--mode %.40q is unknown: give single, shared, batch, mixed or checkout", o.mode)
+		return fmt.Errorf("--mode %.40q is unknown: give single, shared, batch, mixed, direct or checkout", o.mode)
 	case o.patience < 30*time.Second:
 		return fmt.Errorf("--patience is %s: give at least 30s, as faults alone stop the flow for a while", o.patience)
 	case o.rounds < 0 || o.rounds > maxRounds:
@@ -125,7 +125,7 @@ func (o *options) chosen(faults []fault) []fault {
 
 // faultNames lists the faults that the run schedules.
 func (o *options) faultNames() (names []string) {
-	for _, f := range o.chosen(append(slices.Concat(tracks()...), loneFaults()...)) {
+	for _, f := range o.chosen(append(slices.Concat(o.tracks()...), o.loneFaults()...)) {
 		names = append(names, f.name)
 	}
 	return names
@@ -151,7 +151,7 @@ func (o *options) consumerModes() []workload.Mode {
 	switch mode := workload.Mode(o.mode); mode {
 	case workload.Single, workload.Shared, workload.Batch:
 		return []workload.Mode{mode, mode, mode}
-	case "mixed":
+	case "mixed", directMode:
 		return []workload.Mode{workload.Single, workload.Shared, workload.Batch}
 	}
 	return nil

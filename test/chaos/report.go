@@ -64,7 +64,9 @@ func (r *run) concludeEntries(ctx context.Context) error {
 			return err
 		}
 	}
-	rep.records, _, err = r.kafka.offsets()
+	if r.kafka != nil {
+		rep.records, _, err = r.kafka.offsets()
+	}
 	rep.elapsed = time.Since(r.began)
 	rep.print(r.out)
 	return errors.Join(err, rep.verdict())
@@ -96,7 +98,8 @@ func (r report) verdict() error {
 		demand(r.counts[name] > 0, "a fault never happened: %s", name)
 	}
 	for _, mode := range r.modes() {
-		demand(r.work[mode].Effects > 0, "no message was applied in mode %s", mode)
+		// Only one consumer reads an outbox at a time, and chance decides which.
+		demand(r.work[mode].Effects > 0 || r.mode == directMode, "no message was applied in mode %s", mode)
 	}
 	return d.unmet
 }
@@ -135,7 +138,9 @@ func (r report) print(out io.Writer) {
 	}
 	heading("Messages")
 	line("committed", r.Committed, "")
-	line("records in Kafka", r.records, "")
+	if r.mode != directMode {
+		line("records in Kafka", r.records, "")
+	}
 	line("duplicates absorbed", r.counts[workload.Duplicate], "")
 	line("lost by a database, and applied again", r.counts[healed], "")
 	line("lost by the log, and repaired", r.repaired, "")

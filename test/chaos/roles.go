@@ -8,7 +8,9 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
+	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/service"
+	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/test/chaos/workload"
 )
 
@@ -17,6 +19,7 @@ import (
 const (
 	databaseVariable = "CHAOS_DATABASE_URL"
 	brokersVariable  = "CHAOS_KAFKA_BROKERS"
+	outboxVariable   = "CHAOS_OUTBOX_URL"
 	tallyVariable    = "CHAOS_TALLY"
 )
 
@@ -41,7 +44,11 @@ func produceCommand() *cobra.Command {
 func consumeCommand() *cobra.Command {
 	var mode string
 	command := role("consume", func(ctx context.Context, pool *pgxpool.Pool, tally *workload.Tally) error {
-		return workload.Consume(ctx, pool, strings.Split(os.Getenv(brokersVariable), ","), workload.Mode(mode), tally)
+		source, err := newSource(ctx)
+		if err != nil {
+			return err
+		}
+		return workload.Consume(ctx, pool, source, workload.Mode(mode), tally)
 	})
 	command.Flags().StringVar(&mode, "mode", string(workload.Single), "inbox mode")
 	return command
@@ -64,6 +71,16 @@ func shopCommands() []*cobra.Command {
 			return workload.CheckOut(ctx, pool, brokers)
 		}),
 	}
+}
+
+// newSource returns the outbox if the run has named one, and else Kafka. It lasts as long as the process.
+func newSource(ctx context.Context) (inbox.Source, error) {
+	if url := os.Getenv(outboxVariable); url != "" {
+		pool, err := service.OpenDatabase(ctx, url, "chaos reader")
+		return inbox.FromOutboxWith(pool, inbox.OutboxConfig{Lease: workload.Lease}, workload.Topic), err
+	}
+	return kafka.NewSource(kafka.Config{Brokers: strings.Split(os.Getenv(brokersVariable), ",")},
+		kafka.SourceConfig{Topics: []string{workload.Topic}, SessionTimeout: workload.SessionTimeout})
 }
 
 func role(name string, play func(context.Context, *pgxpool.Pool, *workload.Tally) error) *cobra.Command {

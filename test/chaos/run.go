@@ -70,7 +70,7 @@ func runChaos(parent context.Context, opts options, out io.Writer) (err error) {
 		world: world{logs: logs}, options: opts, began: time.Now(), fail: fail, repaired: map[check.Operation]bool{},
 		out: io.MultiWriter(out, journal), journal: log.New(journal, "", log.Ltime|log.Lmicroseconds),
 	}
-	r.say("%d messages, mode %s, seed %d: starting two PostgreSQL servers with standbys, and %d Kafka brokers", opts.messages, opts.mode, opts.seed, brokerCount)
+	r.say("%d messages, mode %s, seed %d: starting the servers", opts.messages, opts.mode, opts.seed)
 	defer func() { err = errors.Join(err, r.close()) }()
 	if err := r.build(ctx, opts, fail); err != nil {
 		return err
@@ -111,8 +111,10 @@ func (r *run) play(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := r.until(ctx, "every replica is in sync", func(context.Context) error { return r.kafka.whole() }); err != nil {
-		return err
+	if r.kafka != nil {
+		if err := r.until(ctx, "every replica is in sync", func(context.Context) error { return r.kafka.whole() }); err != nil {
+			return err
+		}
 	}
 	rounds := r.plan()
 	var previous round

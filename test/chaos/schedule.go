@@ -92,6 +92,20 @@ func loneFaults() []fault {
 	return []fault{{"unclean election truncated the log", time.Second, (*run).truncateLog, 0}}
 }
 
+func (o *options) tracks() [][]fault {
+	if o.mode == directMode {
+		return directTracks()
+	}
+	return tracks()
+}
+
+func (o *options) loneFaults() []fault {
+	if o.mode == directMode {
+		return nil
+	}
+	return loneFaults()
+}
+
 // step is one injection of a fault.
 type step struct {
 	fault
@@ -165,12 +179,14 @@ func (o *options) plan() []round {
 	}
 	longestPause := roundLength
 	if o.faults != "" {
-		longestPause = shortPause
+		if longestPause = shortPause; o.mode == directMode {
+			longestPause = directPause
+		}
 	}
 	for i := range o.roundCount() {
-		add(i, tracks(), ordinaryShare, longestPause)
+		add(i, o.tracks(), ordinaryShare, longestPause)
 		if i%2 == 0 {
-			add(i, [][]fault{loneFaults()}, 1, 0)
+			add(i, [][]fault{o.loneFaults()}, 1, 0)
 		}
 	}
 	for i := range rounds {

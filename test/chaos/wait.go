@@ -75,6 +75,9 @@ func (r *run) drain(ctx context.Context) error {
 	if err := stopAll(r.producers); err != nil {
 		return err
 	}
+	if r.mode == directMode {
+		return r.drainDirect(ctx)
+	}
 	if err := r.until(ctx, "the outbox is empty", r.outboxIsEmpty); err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ type world struct {
 	relayPath string
 	// The two sides have servers of their own, so that one can go back in time without the other.
 	producerSite, consumerSite *site
-	kafka                      *cluster
+	kafka                      *cluster // nil in directMode
 	db                         workload.Databases
 	tally                      *workload.Tally
 	// scripted writes the transactions that faults need.
@@ -49,12 +49,15 @@ func (w *world) build(ctx context.Context, opts options, fail func(error)) (err 
 	if w.tally, err = workload.OpenTally(w.tallyPath()); err != nil {
 		return err
 	}
-	w.kafka = new(cluster)
 	w.producerSite = &site{name: "producer", count: workload.Committed}
 	w.consumerSite = &site{name: "consumer", count: workload.Applied}
-	w.closers = append(w.closers, w.tally.Close, w.kafka.close, w.producerSite.close, w.consumerSite.close)
+	w.closers = append(w.closers, w.tally.Close, w.producerSite.close, w.consumerSite.close)
 	group, groupCtx := errgroup.WithContext(ctx)
-	group.Go(func() error { return w.kafka.start(groupCtx) })
+	if opts.mode != directMode {
+		w.kafka = new(cluster)
+		w.closers = append(w.closers, w.kafka.close)
+		group.Go(func() error { return w.kafka.start(groupCtx) })
+	}
 	group.Go(func() error { return w.producerSite.start(groupCtx, opts.pgBouncer) })
 	group.Go(func() error { return w.consumerSite.start(groupCtx, opts.pgBouncer) })
 	group.Go(func() (err error) {
@@ -87,7 +90,10 @@ func (w *world) hire(ctx context.Context, opts options, fail func(error)) error 
 	if err != nil {
 		return err
 	}
-	brokers := strings.Join(w.kafka.Brokers(), ",")
+	var brokers string
+	if w.kafka != nil {
+		brokers = strings.Join(w.kafka.Brokers(), ",")
+	}
 	teamSize := map[*[]*member]uint64{&w.producers: workload.Producers, &w.relays: uint64(len(relayListeners)), &w.consumers: uint64(len(opts.consumerModes()))}
 	if opts.mode == checkoutMode {
 		teamSize[&w.consumers] = shopConsumers
@@ -113,9 +119,12 @@ func (w *world) hire(ctx context.Context, opts options, fail func(error)) error 
 		}
 		*team = append(*team, m)
 		w.closers = append(w.closers, log.Close, m.kill)
+		if team == &w.consumers && opts.mode == directMode {
+			return w.admitReader(m, opts.pgBouncer && pooled)
+		}
 		return nil
 	}
-	for i := range relayListeners {
+	for i := 0; i < len(relayListeners) && w.kafka != nil; i++ {
 		name := fmt.Sprintf("relay-%d", i)
 		err = errors.Join(err, add(&w.relays, name, w.producerSite, w.relayPath, "run", "--name", name))
 	}
@@ -144,7 +153,9 @@ func (w *world) operate(ctx context.Context, db *pgxpool.Pool, args ...string) (
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	command := exec.CommandContext(ctx, w.relayPath, args...)
-	command.Env = relayEnv(urlOf(db), strings.Join(w.kafka.DirectBrokers(), ","))
+	if command.Env = relayEnv(urlOf(db), ""); w.kafka != nil {
+		command.Env = relayEnv(urlOf(db), strings.Join(w.kafka.DirectBrokers(), ","))
+	}
 	var complaint strings.Builder
 	command.Stderr = &complaint
 	out, err := command.Output()
@@ -170,6 +181,9 @@ func (w *world) describe(ctx context.Context, out io.Writer) {
 				pg_blocking_pids(pid), left(regexp_replace(query, '\s+', ' ', 'g'), 100)), E'\n'), '')
 			FROM pg_stat_activity WHERE xact_start IS NOT NULL`).Scan(&sessions)
 		_, _ = fmt.Fprintf(out, "== open transactions (error: %v)\n%s\n", err, sessions)
+	}
+	if w.kafka == nil {
+		return
 	}
 	records, unread, err := w.kafka.offsets()
 	_, _ = fmt.Fprintf(out, "== Kafka (error: %v)\n%d records, unread by partition: %v\n", err, records, unread)

@@ -10,11 +10,13 @@ import (
 
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
-	"github.com/pgonce/pgonce/kafka"
 )
 
 // SessionTimeout is how long the group waits for a silent consumer.
 const SessionTimeout = 6 * time.Second
+
+// Lease is how long the others wait for a silent consumer that reads the outbox itself.
+const Lease = 2 * time.Second
 
 // slowness is what a slow flaw adds to each entry. A full batch then takes 5 seconds.
 const slowness = 5 * time.Millisecond
@@ -48,7 +50,7 @@ const (
 )
 
 // Consume applies events in mode until ctx is done, and records duplicates in tally.
-func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mode, tally *Tally) error {
+func Consume(ctx context.Context, pool *pgxpool.Pool, source inbox.Source, mode Mode, tally *Tally) error {
 	config := inbox.Config{Consumer: Consumer, MaxAttempts: 4, MaxFailingKeys: MaxFailingKeys, MeterProvider: tallyProvider{tally: tally}}
 	if mode == Shared {
 		config.SharedTransaction = 100
@@ -63,10 +65,6 @@ func Consume(ctx context.Context, pool *pgxpool.Pool, brokers []string, mode Mod
 		inbox.HandleBatch(in, eventType, inbox.JSON[entry], h.handleBatch)
 	} else {
 		inbox.Handle(in, eventType, inbox.JSON[entry], h.handle)
-	}
-	source, err := kafka.NewSource(kafka.Config{Brokers: brokers}, kafka.SourceConfig{Topics: []string{Topic}, SessionTimeout: SessionTimeout})
-	if err != nil {
-		return err
 	}
 	return in.Run(ctx, source)
 }
