@@ -271,6 +271,28 @@ func TestLoudFromOutboxWhenOvertaken(t *testing.T) {
 	}
 }
 
+func TestLoudFromOutboxWhenADroppedReaderReturns(t *testing.T) {
+	t.Parallel()
+	w := quietWorld(t)
+	brief := inbox.OutboxConfig{Retention: time.Second}
+	c := w.read(reading{OutboxConfig: brief})
+	w.enqueue("a")
+	w.awaitRead("stock")
+	require.NoError(t, c.stop())
+	w.exec(`DELETE FROM {schema}.outbox_reader`)
+	w.exec(`UPDATE {schema}.outbox_cursor SET mark = 1`) // where a relay was dropped
+	w.enqueue("lost gone")
+	w.read(reading{consumer: "other", topics: []string{"others"}, OutboxConfig: brief})
+	w.awaitCount(events, 0)
+
+	w.read(reading{}).awaitReady()
+	w.enqueue("b")
+	w.awaitWords("a b")
+	w.awaitRead("stock")
+	require.Equal(t, []int{2}, column[int](w, `SELECT first_offset FROM `+skipped))
+	require.Zero(t, w.count(rewinds))
+}
+
 func TestFromOutboxNamesAMistake(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, single)

@@ -27,8 +27,11 @@ type Retention struct {
 // readByAll is the position up to which every reader has finished, and NULL if there is none.
 const readByAll = `(SELECT min(position) FROM {schema}.outbox_reader)`
 
-// atAMark is true where the relay or a reader goes on from the position.
-const atAMark = `position = ANY (ARRAY(SELECT mark FROM {schema}.outbox_cursor UNION ALL SELECT unnest(ARRAY[r.position, r.mark]) FROM {schema}.outbox_reader AS r))`
+// atAMark is true where the relay or a reader goes on from the position. A dropped relay's
+// mark does not count: its row would stay for good, and hide from readers that they were overtaken.
+const atAMark = `position = ANY (ARRAY(
+	SELECT mark FROM {schema}.outbox_cursor WHERE NOT ` + opWithoutRelaySQL + `
+	UNION ALL SELECT unnest(ARRAY[r.position, r.mark]) FROM {schema}.outbox_reader AS r))`
 
 // The result stays below the lowest gap, where an event may yet commit.
 const expiredUpToSQL = `
