@@ -151,7 +151,7 @@ func (f *Fleet) readShard(ctx context.Context, s *shard, most int64, brokerError
 		}
 		a.sharedBrokerError = brokerError
 		o := outboxStatus{look: look}
-		if o.Status, _, o.err = a.readStatus(ctx, most); o.Verdict.OK && o.Pending+o.Gaps == 0 && len(o.Consumers)+len(o.RelayTrouble) == 0 {
+		if o.Status, _, o.err = a.readStatus(ctx, most); o.Verdict.OK && o.Pending+o.Gaps == 0 && len(o.Consumers)+len(o.Readers)+len(o.RelayTrouble) == 0 {
 			o.goodUntil = time.Now().Add(restFor + rand.N(restFor))
 		}
 		result.outboxes[i] = o

@@ -85,7 +85,7 @@ groups:
           command: relay status
 
       - alert: PgonceTopicUnread
-        expr: max by (job) (pgonce_status_problems{kind="topic_unread"}) > 0
+        expr: max by (job, database, schema) (pgonce_status_problems{kind="topic_unread"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -94,6 +94,10 @@ func (c *relayCarrier) startProcess(s *scope) (*stack.Process, error) {
 
 // fetch reads a page from the relay's admin address, and returns its length.
 func (c *relayCarrier) fetch(ctx context.Context, path string) (int64, error) {
+	return c.fetchInto(ctx, io.Discard, path)
+}
+
+func (c *relayCarrier) fetchInto(ctx context.Context, page io.Writer, path string) (int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+c.adminAddr+path, nil)
@@ -108,7 +112,7 @@ func (c *relayCarrier) fetch(ctx context.Context, path string) (int64, error) {
 	if response.StatusCode != http.StatusOK {
 		return 0, fmt.Errorf("GET %s: %s", path, response.Status)
 	}
-	return io.Copy(io.Discard, response.Body)
+	return io.Copy(page, response.Body)
 }
 
 // operate runs a command of the relay binary on a database, as an operator would.

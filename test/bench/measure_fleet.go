@@ -18,10 +18,12 @@ import (
 )
 
 var (
-	fleetConnections = report.Metric{Name: "connections", Unit: "connections"}
+	fleetConnections = report.Metric{Name: "connections", Unit: "open"}
 	fleetStatements  = report.Metric{Name: "statements while idle", Unit: "statements/s"}
 	fleetMemory      = report.Metric{Name: "peak memory", Unit: "MB"}
 )
+
+const fleetRetention = 3 * time.Second
 
 func fleetMeasure() measure {
 	every := func(name string, metric report.Metric, below float64) report.Target {
@@ -81,7 +83,7 @@ func (s *scope) newFleet(ctx context.Context, schemas int) (*fleet, error) {
 	}
 
 	env := []string{
-		"DATABASE_URL=" + server.URL(), "PGONCE_SCHEMAS=tenant_*", "PGONCE_RETENTION=3s",
+		"DATABASE_URL=" + server.URL(), "PGONCE_SCHEMAS=tenant_*", "PGONCE_RETENTION=" + fleetRetention.String(),
 		"KAFKA_BROKERS=" + strings.Join(s.brokers, ","), "ADMIN_ADDR=" + f.adminAddr,
 	}
 	migrate := exec.CommandContext(ctx, s.relay, "migrate")
@@ -95,13 +97,24 @@ func (s *scope) newFleet(ctx context.Context, schemas int) (*fleet, error) {
 	}
 	s.onExit(process.Stop)
 	f.pid = process.PID()
-	return f, await(ctx, "the relay to publish every outbox", schemas, func() (int, error) {
+	err = await(ctx, "the relay to publish every outbox", schemas, func() (int, error) {
 		return strings.Count(process.Output().String(), `"msg":"publishing"`), nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return f, await(ctx, "the gauges of every outbox", schemas, func() (int, error) {
+		var page strings.Builder
+		_, err := f.fetchInto(ctx, &page, "/metrics")
+		return strings.Count(page.String(), "\npgonce_outbox_leased{"), err
 	})
 }
 
 func (f *fleet) round(ctx context.Context, s *scope) ([]reading, error) {
-	// The first scrape reads each outbox that has changed, which is no cost of idling.
+	// The outboxes that had the last round's events clean up, and a scrape reads them again. Neither is a cost of idling.
+	if err := sleep(ctx, fleetRetention); err != nil {
+		return nil, err
+	}
 	if _, err := f.fetch(ctx, "/metrics"); err != nil {
 		return nil, err
 	}
