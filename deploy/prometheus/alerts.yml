@@ -77,7 +77,7 @@ groups:
           command: relay sagas list --stuck{{ with $labels.schema }} --schema {{ . }} --database {{ $labels.database | reReplaceAll `[^\w./:-]` `\$0` }}{{ end }}
 
       - alert: PgonceBreakerOpen
-        expr: max by (job, consumer) (pgonce_inbox_open_breakers) > 0
+        expr: max by (job, database, schema, consumer) (pgonce_inbox_open_breakers) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
