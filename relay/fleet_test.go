@@ -166,7 +166,7 @@ func (*statementCounter) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQuer
 func (*statementCounter) TraceBatchQuery(context.Context, *pgx.Conn, pgx.TraceBatchQueryData) {}
 func (*statementCounter) TraceBatchEnd(context.Context, *pgx.Conn, pgx.TraceBatchEndData)     {}
 
-func (ts *tenants) startCounted() (runningFleet, *statementCounter) {
+func (ts *tenants) startCounted(relayConfig relay.Config) (runningFleet, *statementCounter) {
 	ts.Helper()
 	counter := &statementCounter{}
 	cfg, err := pgxpool.ParseConfig(ts.url + "&pool_max_conns=4")
@@ -175,7 +175,7 @@ func (ts *tenants) startCounted() (runningFleet, *statementCounter) {
 	pool, err := pgxpool.NewWithConfig(ts.Context(), cfg)
 	require.NoError(ts, err)
 	ts.Cleanup(pool.Close)
-	return startFleet(ts.T, map[string]*pgxpool.Pool{"db": pool}, ts.prefix+"*", ts.out, quick), counter
+	return startFleet(ts.T, map[string]*pgxpool.Pool{"db": pool}, ts.prefix+"*", ts.out, relayConfig), counter
 }
 
 func TestIdleOutboxesOfAFleetRunNoStatementsOfTheirOwn(t *testing.T) {
@@ -188,7 +188,7 @@ func TestIdleOutboxesOfAFleetRunNoStatementsOfTheirOwn(t *testing.T) {
 	future.Delay = time.Hour
 	ts.rigs[1].commitEvents(future)
 
-	fleet, counter := ts.startCounted()
+	fleet, counter := ts.startCounted(quick)
 	fleet.awaitActive(t, 2)
 	ts.rigs[0].awaitCount(1, "{s}.outbox_aside")
 
@@ -220,7 +220,6 @@ func TestContainedWhenOutboxesOfAFleetBreak(t *testing.T) {
 		r.await(sent...)
 	}
 
-	// The pool has two connections for the outboxes' own statements, and three are locked.
 	locks := sound.begin()
 	for _, statement := range []string{
 		first.sql("ALTER SEQUENCE {s}.outbox_position CACHE 1"), first.sql("LOCK {s}.outbox"),
@@ -231,8 +230,6 @@ func TestContainedWhenOutboxesOfAFleetBreak(t *testing.T) {
 	}
 	testenv.Eventually(t, "the locked outboxes to stop", func() bool {
 		flows(sound)
-		assert.Zero(t, sound.count(`pg_locks WHERE NOT granted AND waitstart < now() - interval '3 seconds'
-			AND relation::regclass::text LIKE '`+ts.prefix+`%'`), "a connection waits for a lock")
 		return fleet.Active() == 1
 	})
 	fleet.awaitLog(t, "another transaction keeps the outbox locked")
@@ -252,11 +249,32 @@ func TestContainedWhenOutboxesOfAFleetBreak(t *testing.T) {
 	assert.Equal(t, 1, sound.count("{s}.outbox_cursor WHERE term = 1"), "the sound outbox's term has ended")
 }
 
+func TestContainedWhenBusyOutboxesOfAFleetAreLocked(t *testing.T) {
+	t.Parallel()
+	ts := newTenants(t, testenv.DatabaseURL(t), 3)
+	fleet, counter := ts.startCounted(relay.Config{Lease: time.Minute})
+	fleet.awaitActive(t, 3)
+	// Two readers wake for events that they cannot read, and the pool has two connections for the outboxes' own statements.
+	locks := ts.rigs[0].begin()
+	for _, r := range ts.rigs[:2] {
+		_, err := locks.Exec(t.Context(), r.sql("LOCK {s}.outbox"))
+		require.NoError(t, err)
+		r.enqueue(locks, r.schema)
+	}
+	looks := counter.looks.Load()
+	testenv.Eventually(t, "a whole round", func() bool { return counter.looks.Load() >= looks+2 })
+	ts.rigs[2].commit("a1")
+	ts.rigs[2].await("a1")
+	assert.NotContains(t, fleet.logs.String(), "not publishing", "the event had to wait until a locked outbox gave up")
+	require.NoError(t, locks.Commit(t.Context()))
+	ts.rigs[2].await("a1", ts.rigs[0].schema, ts.rigs[1].schema)
+}
+
 func TestContainedWhenOnlyASequenceIsLocked(t *testing.T) {
 	t.Parallel()
 	ts := newTenants(t, testenv.DatabaseURL(t), 2)
 	locked, sound := ts.rigs[0], ts.rigs[1]
-	fleet, counter := ts.startCounted()
+	fleet, counter := ts.startCounted(quick)
 	fleet.awaitActive(t, 2)
 	sound.commit("a1")
 	sound.await("a1")
