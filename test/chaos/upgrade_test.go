@@ -5,12 +5,10 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"log"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -21,8 +19,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgonce/pgonce/internal/pace"
-	"github.com/pgonce/pgonce/internal/testkit/stack"
-	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/migrations"
 	"github.com/pgonce/pgonce/test/chaos/check"
 	"github.com/pgonce/pgonce/test/chaos/workload"
@@ -36,12 +32,9 @@ var (
 )
 
 const (
-	// entriesPerFeed makes 300 entries a second.
-	entriesPerFeed = 30
-
 	tableFiles = `SELECT relname || ' ' || relfilenode FROM pg_class WHERE relnamespace = 'pgonce'::regnamespace`
 	tableWaits = `SELECT application_name, clock_timestamp() - waitstart FROM pg_locks JOIN pg_stat_activity USING (pid)
-		WHERE locktype = 'relation' AND waitstart IS NOT NULL`
+		WHERE datname = current_database() AND locktype = 'relation' AND waitstart IS NOT NULL`
 )
 
 // Errors of these classes mean a missing grant, column or function, or a cached plan that no longer fits.
@@ -113,59 +106,6 @@ func TestUpgradeFromTheLastReleaseUnderTraffic(t *testing.T) {
 	u.awaitEveryConsumer()
 	u.must(u.drain(u.ctx))
 	u.judge()
-}
-
-// startRelease starts the servers, and the release's programs with steady traffic.
-func startRelease(t *testing.T) *upgrade {
-	testenv.NeedApacheKafka(t)
-	source := releaseSource(t)
-	ctx, fail := context.WithCancelCause(t.Context())
-	u := &upgrade{t: t, ctx: ctx, run: &run{
-		world: world{logs: t.TempDir()}, options: options{mode: "mixed", seed: 1, messages: messagesPerRound, patience: 2 * time.Minute},
-		began: time.Now(), fail: fail, out: t.Output(), journal: log.New(t.Output(), "", 0),
-	}}
-	var background sync.WaitGroup
-	t.Cleanup(func() {
-		fail(nil)
-		background.Wait()
-		for _, m := range u.members() {
-			if process := m.current(); t.Failed() && process != nil {
-				t.Logf("%s:\n%s", m.name, process.Output().Tail(15))
-			}
-		}
-		require.NoError(t, u.close())
-	})
-
-	var building errgroup.Group
-	building.Go(func() error { return u.build(ctx, u.options, fail) })
-	building.Go(func() (err error) { u.old, err = buildRelease(ctx, source, t.TempDir()); return err })
-	building.Go(func() (err error) {
-		u.today.workload, err = stack.Build(ctx, "github.com/pgonce/pgonce/test/chaos")
-		return err
-	})
-	require.NoError(t, building.Wait())
-	u.today.relay = u.relayPath
-	u.say("storing %d events and claims, and %d aside", *storedFlag, *asideFlag)
-	u.installRelease(source, *storedFlag, *asideFlag)
-
-	for _, m := range u.members() {
-		// Each has only the grants that the release's manual gives its kind.
-		role, _, _ := strings.Cut(m.name, "-")
-		url := slices.IndexFunc(m.command.Env, func(setting string) bool { return strings.Contains(setting, "DATABASE_URL=") })
-		m.command.Env[url] += "&role=" + role
-		u.replace(m, u.old)
-	}
-	background.Go(func() { u.watch(ctx) })
-	background.Go(func() {
-		for allowed := int64(0); pace.Sleep(ctx, feedPause); {
-			// What a slow machine has not written yet is not made up for later.
-			allowed = min(allowed, u.committed.Load()+20*entriesPerFeed) + entriesPerFeed
-			if err := u.db.Allow(ctx, allowed); err != nil {
-				fail(err)
-			}
-		}
-	})
-	return u
 }
 
 // must also says why the run was cut short, if it was.
@@ -308,13 +248,12 @@ func (w *lockWaits) watch(ctx context.Context, at *site) error {
 		var wait time.Duration
 		rows, _ := at.pool.Query(context.WithoutCancel(ctx), tableWaits)
 		if _, err := pgx.ForEachRow(rows, []any{&client, &wait}, func() error {
-			kind, _, _ := strings.Cut(client, "-")
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			if w.longest == nil {
 				w.longest = map[string]time.Duration{}
 			}
-			who := at.name + "'s " + kind
+			who := at.name + "'s " + client
 			w.longest[who] = max(w.longest[who], wait)
 			return nil
 		}); err != nil {
