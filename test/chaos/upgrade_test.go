@@ -68,7 +68,7 @@ func TestUpgradeFromTheLastReleaseUnderTraffic(t *testing.T) {
 	for i, p := range poisons {
 		u.must(u.write(u.ctx, i, p.transaction))
 	}
-	// The release parks each one long before this is called, which finds it written already.
+	// poison finds its transaction written already, and so retries what the release has parked.
 	retry := func(i int, with version) {
 		u.relayPath = with.relay
 		u.must(u.poison(u.ctx, step{id: i}, poisons[i]))
