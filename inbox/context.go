@@ -41,10 +41,15 @@ func (m Message) OwnHeaders() map[string]string {
 
 // withTenantOf gives ctx the tenant of ids, if they have one and the same.
 func withTenantOf(ctx context.Context, ids []Identity) context.Context {
-	if ids[0].Tenant == "" || slices.ContainsFunc(ids, func(id Identity) bool { return id.Tenant != ids[0].Tenant }) {
+	tenantOf := func(id Identity) string {
+		tenant, _ := identity.Unfold(id.Source)
+		return tenant
+	}
+	tenant := tenantOf(ids[0])
+	if tenant == "" || slices.ContainsFunc(ids, func(id Identity) bool { return tenantOf(id) != tenant }) {
 		return ctx
 	}
-	return handling.WithTenant(ctx, ids[0].Tenant)
+	return handling.WithTenant(ctx, tenant)
 }
 
 // handlerContext is the context for one attempt at one message.

@@ -85,7 +85,7 @@ func TestOnceHandsItsTenantOn(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, single)
 	require.NoError(t, pgx.BeginFunc(t.Context(), w.db, func(tx pgx.Tx) error {
-		id := inbox.Identity{Source: "psp", Type: "paid", BizID: "1001", Tenant: "acme"}
+		id := inbox.Identity{Source: "psp", Type: "paid", BizID: "1001"}.ForTenant("acme")
 		_, err := w.build(inbox.Config{}).Once(t.Context(), tx, id, func(ctx context.Context, tx pgx.Tx) error {
 			_, err := w.outbox().Enqueue(ctx, tx, outbox.Event{Topic: "stock", Type: "paid", BizID: "1001"})
 			return err

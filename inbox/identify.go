@@ -69,7 +69,7 @@ func RecordKey(rec Record) string { return cmp.Or(rec.Key, rec.Headers[wire.Key]
 // in every consumer, a purpose of its own, such as "billing/charge".
 func (id Identity) IdempotencyKey(purpose string) string {
 	var text []byte
-	for _, part := range []string{id.parts().Source, id.Type, id.BizID, id.Occurrence, purpose} {
+	for _, part := range []string{id.Source, id.Type, id.BizID, id.Occurrence, purpose} {
 		text = append(binary.BigEndian.AppendUint64(text, uint64(len(part))), part...)
 	}
 	sum := sha256.Sum256(text)

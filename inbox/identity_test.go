@@ -172,3 +172,6 @@ func TestOrderedWhateverTheClocksAndTimeZones(t *testing.T) {
 	require.Equal(t, ids("k", 5), w.applied("k"))
 	require.True(t, ahead.Equal(column[time.Time](w, `SELECT event_time FROM {schema}.inbox WHERE biz_id = 'k-0'`)[0]))
 }
+
+// Programs of the first release may list an Identity's fields without their names.
+var _ = func(id struct{ Source, Type, BizID, Occurrence string }) inbox.Identity { return id }

@@ -14,7 +14,7 @@ import (
 // Identity names a business operation. A consumer applies each identity once.
 // The parts may hold any bytes, and are compared exactly.
 type Identity struct {
-	// Source is the producer's stable name.
+	// Source is the producer's stable name. With a tenant it is as [Identity.ForTenant] makes it.
 	Source string
 	// Type is the kind of event, and selects the handler.
 	Type string
@@ -22,18 +22,22 @@ type Identity struct {
 	BizID string
 	// Occurrence tells apart the scheduled events of one operation.
 	Occurrence string
-	// Tenant is whose operation it is, if the producer named one.
-	Tenant string
 }
 
 // DueAt returns the time that the occurrence names: a recurring event's tick, or the
 // DeliverAt of an event without an Occurrence of its own. It is zero for any other.
 func (id Identity) DueAt() time.Time { return identity.TimeOf(id.Occurrence) }
 
-// parts is the identity as it is sent, with the tenant folded into the source.
-func (id Identity) parts() identity.Parts {
-	return identity.Parts{Source: identity.Fold(id.Tenant, id.Source), Type: id.Type, BizID: id.BizID, Occurrence: id.Occurrence}
+// ForTenant returns the same operation of one tenant, whose name becomes part of
+// Source. An empty tenant changes nothing.
+func (id Identity) ForTenant(tenant string) Identity {
+	if _, source := identity.Unfold(id.Source); tenant != "" {
+		id.Source = identity.Fold(tenant, source)
+	}
+	return id
 }
+
+func (id Identity) parts() identity.Parts { return identity.Parts(id) }
 
 func (id Identity) stored() identity.Parts { return id.parts().Stored() }
 
@@ -41,6 +45,8 @@ func (id Identity) stored() identity.Parts { return id.parts().Stored() }
 // attempts, and must not be changed.
 type Message struct {
 	Identity
+	// Tenant is whose message it is, if the producer named one.
+	Tenant string
 	// ID is the event's own ID, if it has one.
 	ID    string
 	Topic string
@@ -70,10 +76,10 @@ type Message struct {
 
 // messageOf is an event as its handler sees it.
 func messageOf(e identify.Event) Message {
-	tenant, source := identity.Unfold(e.Identity.Source)
+	tenant, _ := identity.Unfold(e.Identity.Source)
 	m := Message{
-		Identity: Identity{Source: source, Type: e.Identity.Type, BizID: e.Identity.BizID, Occurrence: e.Identity.Occurrence, Tenant: tenant},
-		ID:       e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time, Headers: e.Headers, Payload: e.Payload,
+		Identity: Identity(e.Identity), Tenant: tenant,
+		ID: e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time, Headers: e.Headers, Payload: e.Payload,
 		Cause: e.Headers[wire.Cause], orderKey: e.Key, formerly: e.Formerly,
 	}
 	m.Correlation = cmp.Or(identity.Typed(e.Headers[wire.Correlation]), m.storedID())
@@ -85,9 +91,9 @@ func messageOf(e identify.Event) Message {
 func read(rec Record, custom func(Record) (Identity, error)) (Message, error) {
 	var adapted identify.Custom
 	if custom != nil {
-		adapted = func(r identify.Record) (identity.Parts, string, error) {
+		adapted = func(r identify.Record) (identity.Parts, error) {
 			id, err := custom(Record{Topic: r.Topic, Key: r.Key, Headers: r.Headers, Payload: r.Payload, Time: r.Time, Origin: r.Origin, notes: r.Notes})
-			return identity.Parts{Source: id.Source, Type: id.Type, BizID: id.BizID, Occurrence: id.Occurrence}, id.Tenant, err
+			return id.parts(), err
 		}
 	}
 	e, err := identify.Read(rec.toIdentify(), adapted)

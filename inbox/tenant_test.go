@@ -24,7 +24,7 @@ func ofTenant(tenant string, r inbox.Record) inbox.Record {
 func (w *world) noteTenant(after hook) hook {
 	w.exec(`CREATE TABLE {schema}.seen (n bigserial, tenant text, message text, tx xid8 DEFAULT pg_current_xact_id())`)
 	return func(ctx context.Context, tx handlerTx, m inbox.Message) error {
-		err := tx.exec(`INSERT INTO {schema}.seen (tenant, message) VALUES ($1, $2)`, m.Tenant, m.Source+" "+m.Key+" "+m.BizID)
+		err := tx.exec(`INSERT INTO {schema}.seen (tenant, message) VALUES ($1, $2)`, m.Tenant, identity.Plain(m.Tenant, m.Source)+" "+m.Key+" "+m.BizID)
 		if err != nil || after == nil {
 			return err
 		}
@@ -105,11 +105,11 @@ func TestIdentifyKeepsOrNamesATenant(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, single)
 	c := w.start(inbox.Config{Identify: func(rec inbox.Record) (inbox.Identity, error) {
-		return inbox.Identity{Source: "erp", Type: changed, BizID: "1001", Tenant: rec.Headers["org"]}, nil
+		return inbox.Identity{Type: changed, BizID: "1001"}.ForTenant(rec.Headers["org"]), nil
 	}}, w.noteTenant(nil))
 	c.send(ofTenant("acme", record("k", 0)), with(record("k", 0), "org", "globex"), record("k", 0)).await()
 	for _, tenant := range []string{"acme", "globex", ""} {
-		require.Equal(t, []string{"erp k 1001"}, w.seenBy(tenant), tenant)
+		require.Equal(t, []string{"orders k 1001"}, w.seenBy(tenant), tenant)
 	}
 	bad := with(record("k", 0), "org", "initech")
 	bad.Payload = []byte("{")
@@ -122,7 +122,7 @@ func TestIdentifyKeepsOrNamesATenant(t *testing.T) {
 func TestAReleasedConsumerAgreesOnATenantsIdentity(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, single)
-	today := inbox.Identity{Source: "shop", Type: changed, BizID: "k-0", Tenant: "acme"}
+	today := inbox.Identity{Source: "shop", Type: changed, BizID: "k-0"}.ForTenant("acme")
 	released, other := inbox.Identity{Source: "pgonce-tenant:acme/shop", Type: changed, BizID: "k-0"}, today
 	other.Tenant = "globex"
 	require.Equal(t, released.IdempotencyKey("charge"), today.IdempotencyKey("charge"))

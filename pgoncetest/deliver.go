@@ -24,7 +24,7 @@ import (
 // A scheduled event stops waiting, so it is then too late to cancel it. An effect
 // has been called, and its result committed, when Deliver returns.
 //
-// The error says why the message was not applied: it is parked, held, cancelled,
+// The error says why the message was not applied: it is parked, held,
 // or still failing after three tries. A duplicate or an ignored type is no error.
 func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 	h.t.Helper()
@@ -35,9 +35,7 @@ func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 	if first == second {
 		h.must(errors.New("newInbox returned the same inbox twice: call inbox.New in it"))
 	}
-	if err := h.release(m); err != nil {
-		return err
-	}
+	h.release(m)
 	m.ID, m.Source = cmp.Or(m.ID, ulid.Make().String()), cmp.Or(m.Source, "pgoncetest")
 	m.BizID, m.Topic = cmp.Or(m.BizID, m.ID), cmp.Or(m.Topic, "pgoncetest")
 	rounds := 0
@@ -52,15 +50,12 @@ func (h *Harness) Deliver(newInbox func() *inbox.Inbox, m inbox.Message) error {
 // Pump delivers the outbox's events of some topics to an inbox, in order, and
 // goes on until its handlers enqueue no more of them. The inbox must use the
 // harness's schema. Each call starts from the first event, so what an earlier
-// one delivered comes again, as duplicates. Events that are not yet due are left
+// one delivered comes again, as duplicates. Scheduled events are left
 // waiting: see [Harness.Advance]. The error is as for Deliver.
 func (h *Harness) Pump(in *inbox.Inbox, topics ...string) error {
 	h.t.Helper()
 	seen := map[string]bool{}
 	return h.run([]*inbox.Inbox{in}, topics, func(ctx context.Context) (fresh []inbox.Message, err error) {
-		if err := h.releaseDue(ctx, h.clock.now); err != nil {
-			return nil, err
-		}
 		events, err := h.events(ctx, 0, false)
 		for _, e := range events {
 			if slices.Contains(topics, e.Topic) && !seen[e.ID] {
@@ -72,25 +67,16 @@ func (h *Harness) Pump(in *inbox.Inbox, topics ...string) error {
 }
 
 // release moves a message into the log if it is scheduled, as a relay would have
-// before any consumer got it. It refuses one that no relay could send any more.
-func (h *Harness) release(m inbox.Message) error {
+// before any consumer got it.
+func (h *Harness) release(m inbox.Message) {
 	h.t.Helper()
 	ctx, cancel := h.context()
 	defer cancel()
 	var named identity.Parts
 	if m.ID == "" {
-		named = identity.Parts{Source: identity.Fold(m.Tenant, m.Source), Type: m.Type, BizID: m.BizID, Occurrence: m.Occurrence}.Stored()
+		named = identity.Parts(m.ForTenant(m.Tenant)).Stored()
 	}
 	h.must(h.outbox.ReleaseEarly(ctx, []string{identity.Stored(m.ID)}, named))
-	if !h.shownWaiting[m.ID] {
-		return nil
-	}
-	events, err := h.events(ctx, 0, false)
-	h.must(err)
-	if !slices.ContainsFunc(events, func(e event) bool { return e.ID == m.ID }) {
-		return fmt.Errorf("message %q of type %q was cancelled in time, so no consumer ever gets it", m.BizID, m.Type)
-	}
-	return nil
 }
 
 // run gives every inbox each round of messages, until next returns none.
@@ -157,7 +143,7 @@ func (h *Harness) checkConsumer(ctx context.Context, consumer string) error {
 
 // storedNames returns a message's ID and identity as an inbox stores them.
 func storedNames(m inbox.Message) (names []string) {
-	for _, name := range []string{m.ID, identity.Fold(m.Tenant, m.Source), m.Type, m.BizID, m.Occurrence} {
+	for _, name := range []string{m.ID, m.ForTenant(m.Tenant).Source, m.Type, m.BizID, m.Occurrence} {
 		names = append(names, identity.Stored(name))
 	}
 	return names
@@ -188,7 +174,7 @@ func (h *Harness) failures(ctx context.Context, consumer string, topics []string
 // record is a message as the relay would send it. Its fields overrule its headers.
 func record(m inbox.Message) inbox.Record {
 	if m.Tenant != "" {
-		m.Source, m.Key = identity.Fold(m.Tenant, m.Source), identity.Fold(m.Tenant, cmp.Or(m.Key, m.BizID))
+		m.Identity, m.Key = m.ForTenant(m.Tenant), identity.Fold(m.Tenant, cmp.Or(m.Key, m.BizID))
 	}
 	headers := map[string]string{}
 	maps.Copy(headers, m.Headers)

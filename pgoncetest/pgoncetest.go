@@ -41,15 +41,13 @@ type Harness struct {
 	// readUpTo is the position of the last event that they have been offered in this call.
 	readUpTo                int64
 	longestChain, mostStops int
-	// shownWaiting has the IDs of the events that Enqueued returned while they were scheduled.
-	shownWaiting map[string]bool
 }
 
 // New migrates a schema, "pgonce" if the name is empty, and returns its harness.
 // Tests that run in parallel need a schema or a database each.
 func New(t testing.TB, pool *pgxpool.Pool, schemaName string) *Harness {
 	t.Helper()
-	h := &Harness{t: t, pool: pool, shownWaiting: map[string]bool{}, longestChain: longestChain, mostStops: mostStops}
+	h := &Harness{t: t, pool: pool, longestChain: longestChain, mostStops: mostStops}
 	var err error
 	h.schema, err = schema.Parse(schemaName)
 	h.must(err)
@@ -72,9 +70,6 @@ func (h *Harness) Enqueued(want outbox.Event) inbox.Message {
 	all, matching := h.find(want)
 	if len(matching) != 1 {
 		h.t.Fatalf("pgoncetest: %d events match, want 1: %s\nthe outbox has %s", len(matching), describe(want), list(all))
-	}
-	if matching[0].waitingSince != nil {
-		h.shownWaiting[matching[0].ID] = true
 	}
 	return matching[0].Message
 }
@@ -123,10 +118,10 @@ func (h *Harness) events(ctx context.Context, after int64, scheduled bool) ([]ev
 		if e.WaitingSince == nil {
 			e.Time = e.Time.Add(-h.clock.sinceSeen(e.Position))
 		}
-		tenant, source := identity.Unfold(e.Source)
+		tenant, _ := identity.Unfold(e.Source)
 		events[i] = event{waitingSince: e.WaitingSince, position: e.Position, Message: inbox.Message{
-			Identity: inbox.Identity{Source: source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence, Tenant: tenant},
-			ID:       e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1,
+			Identity: inbox.Identity{Source: e.Source, Type: e.Type, BizID: e.BizID, Occurrence: e.Occurrence}, Tenant: tenant,
+			ID: e.ID, Topic: e.Topic, Key: identity.Plain(tenant, e.Key), Time: e.Time.UTC(), Headers: m.Metadata, Payload: m.Payload, Attempt: 1, Try: 1,
 			Correlation: cmp.Or(m.Metadata[wire.Correlation], e.ID), Cause: m.Metadata[wire.Cause],
 		}}
 	}

@@ -137,7 +137,7 @@ func TestEnqueuedShowsTenantAndCauseAsAHandlerGetsThem(t *testing.T) {
 	s := newTimed(t)
 	s.enqueue(outbox.Event{Topic: "orders", Type: "order.placed", BizID: "1", Tenant: "a"}, outbox.Event{Topic: "orders", Type: "order.placed", BizID: "1", Tenant: "b"})
 	placed := s.Enqueued(outbox.Event{Tenant: "b", Key: "1"})
-	require.Equal(t, inbox.Identity{Source: "shop", Type: "order.placed", BizID: "1", Tenant: "b"}, placed.Identity)
+	require.Equal(t, inbox.Identity{Source: "shop", Type: "order.placed", BizID: "1"}.ForTenant("b"), placed.Identity)
 	require.NoError(t, s.Deliver(s.newInbox, placed))
 	reserved := s.Enqueued(outbox.Event{Type: "stock.reserved", Tenant: "b"})
 	require.Equal(t, []string{placed.ID, placed.ID}, []string{reserved.Cause, reserved.Correlation})

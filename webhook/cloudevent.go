@@ -28,7 +28,7 @@ func cloudEventHeaders(m inbox.Message, id string) http.Header {
 	// The tenant stays folded into the source and the key, as it is on a broker, so
 	// that a receiver that knows nothing of tenants keeps them apart.
 	own := map[string]string{
-		"specversion": "1.0", "id": cmp.Or(m.ID, id), "source": identity.Fold(m.Tenant, m.Source), "type": m.Type,
+		"specversion": "1.0", "id": cmp.Or(m.ID, id), "source": m.Source, "type": m.Type,
 		"bizid": m.BizID, "occurrence": m.Occurrence, "partitionkey": identity.Fold(m.Tenant, m.Key), "topic": m.Topic, "tenant": m.Tenant,
 		"time": "", "tombstone": "", "headers": "", "data": "", "datacontenttype": "",
 	}

@@ -38,7 +38,7 @@ type Notes struct {
 }
 
 // Custom is inbox.Config.Identify. It may be nil.
-type Custom func(Record) (id identity.Parts, tenant string, err error)
+type Custom func(Record) (identity.Parts, error)
 
 // Event is what a record turns out to be. See inbox.Message for its fields.
 type Event struct {

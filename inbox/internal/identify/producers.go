@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/identity"
@@ -60,9 +61,13 @@ func identityOf(rec Record, custom Custom) (id identity.Parts, err error) {
 				err = fmt.Errorf("Config.Identify: %w", detach.Panicked(cause))
 			}
 		}()
-		if id, tenant, err = custom(rec); err != nil {
+		if id, err = custom(rec); err != nil {
 			return id, fmt.Errorf("Config.Identify: %w", err)
 		}
+		// Unfold refuses a tenant before an empty source, which Identity.ForTenant may make.
+		const filler = "."
+		tenant, id.Source = identity.Unfold(id.Source + filler)
+		id.Source = strings.TrimSuffix(id.Source, filler)
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, rec.Topic)
 	}
 	if id.BizID == "" {
@@ -101,9 +106,17 @@ func usualIdentity(rec Record) identity.Parts {
 	switch {
 	case id.Source != "" && id.Type != "" && id.BizID != "":
 	case h[wire.WatermillID] != "":
+		// A source that is empty but for a tenant defaults to the topic too.
+		if tenant, source := identity.Unfold(id.Source + rec.Topic); tenant != "" && source == rec.Topic {
+			id.Source += rec.Topic
+		}
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, h[cqrsName], rec.Topic)
 		id.BizID = cmp.Or(id.BizID, h[wire.WatermillID])
 	case h[debeziumID] != "":
+		// A source that is empty but for a tenant defaults to the topic too.
+		if tenant, source := identity.Unfold(id.Source + rec.Topic); tenant != "" && source == rec.Topic {
+			id.Source += rec.Topic
+		}
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), usualType(rec)
 		id.BizID = cmp.Or(id.BizID, h[debeziumID])
 	}
