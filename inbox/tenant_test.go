@@ -124,7 +124,7 @@ func TestAReleasedConsumerAgreesOnATenantsIdentity(t *testing.T) {
 	w := newWorld(t, single)
 	today := inbox.Identity{Source: "shop", Type: changed, BizID: "k-0"}.ForTenant("acme")
 	released, other := inbox.Identity{Source: "pgonce-tenant:acme/shop", Type: changed, BizID: "k-0"}, today
-	other.Tenant = "globex"
+	other = other.ForTenant("globex")
 	require.Equal(t, released.IdempotencyKey("charge"), today.IdempotencyKey("charge"))
 	require.NotEqual(t, other.IdempotencyKey("charge"), today.IdempotencyKey("charge"))
 
