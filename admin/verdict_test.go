@@ -73,6 +73,7 @@ var situations = map[string]situation{
 	"dead, with a lag":     {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"dead, with a retry":   {func(_ *Status, c *ConsumerStatus) { c.Idle, c.OverdueSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"paused":               {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},
+	"open breaker":         {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []Breaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
 	"limit":                {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []Limit{{}} }, "limit parked", "InboxParked LimitReached"},
 	"anomalies": {func(s *Status, _ *ConsumerStatus) {
 		s.Anomalies = []AnomalyGroup{

@@ -238,6 +238,7 @@ tests:
     input_series:
       - {series: 'pgonce_status_problems{job="orders",kind="consumer_down",consumer="stock"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="limit",consumer="mail"}', values: 1x20}
+      - {series: 'pgonce_status_problems{job="orders",kind="ticks_overdue"}', values: 1x20}
       - {series: 'pgonce_inbox_open_breakers{job="orders",consumer="billing"}', values: 2x20}
       - {series: 'pgonce_status_problems{job="orders",kind="paused",consumer="audit"}', values: 1x20}
       - {series: 'pgonce_status_problems{job="orders",kind="reprocess_unfinished",consumer="audit"}', values: 1x20}
@@ -261,6 +262,12 @@ tests:
         exp_alerts:
           - exp_labels: {job: orders, consumer: audit, severity: warning}
             exp_annotations: {summary: An unfinished reprocess holds keys of audit., command: relay status}
+      - {alertname: PgonceRecurringStopped, eval_time: 1m}
+      - alertname: PgonceRecurringStopped
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: orders, severity: critical}
+            exp_annotations: {summary: A recurring event does not tick., command: relay scheduled recurring}
       - {alertname: PgonceBreakerOpen, eval_time: 4m}
       - alertname: PgonceBreakerOpen
         eval_time: 5m

@@ -42,7 +42,7 @@ func (o *outboxFlags) bind(flags *pflag.FlagSet) {
 	flags.StringVar(&o.schemas, "schemas", "", "many outboxes: schemas separated by commas, in which * stands for any text, such as 'tenant_*'")
 	flags.StringArrayVar(&o.databaseURLs, "database-urls", nil, "many outboxes: one of their databases; may be repeated")
 	flags.StringVar(&o.database, "database", "", "of several databases, only the one with this `NAME`, as status shows it")
-	flagenv.Bind(flags, "schemas", "PGONCE_SCHEMAS", "database-urls", "DATABASE_URLS")
+	flagenv.Bind(flags, "schemas", "PGONCE_SCHEMAS", "database-urls", "DATABASE_URLS", "database", "PGONCE_DATABASE")
 }
 
 // chooseOutboxes settles which outboxes the command is about. Where that is one, a.databaseURL and a.schema name it.

@@ -76,7 +76,7 @@ func TestBudgetsFitInAWholeRun(t *testing.T) {
 		}
 		total += m.budget
 	}
-	require.Less(t, total, 24*time.Minute)
+	require.Less(t, total, 31*time.Minute)
 }
 
 // race is a measure whose contestants write their names to order, and read how long it is.

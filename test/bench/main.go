@@ -30,7 +30,7 @@ import (
 const docsDir = "../../docs"
 
 // measures lists those against peers first, while the servers have the least behind them.
-// Their budgets add up to less than 24 minutes.
+// Their budgets add up to less than 31 minutes.
 func measures() []measure {
 	return slices.Concat([]measure{
 		drainMeasure(), latencyMeasure(), inboxMeasure(), storageMeasure(), idleMeasure(), fleetMeasure(), failoverMeasure(),

@@ -117,8 +117,8 @@ func TestABreakIsNoticed(t *testing.T) {
 func TestImportsRunOneWay(t *testing.T) {
 	layers := [][]string{
 		{"migrations", "outbox", "relay", "inbox", "machine", "httponce"},
-		{"kafka", "rabbitmq", "rocketmq", "inbox/redisfilter", "pgoncetest"},
-		{"admin", "webhook"},
+		{"kafka", "rabbitmq", "rocketmq", "inbox/redisfilter", "pgoncetest", "event"},
+		{"admin", "webhook", "saga", "event/eventpb"},
 		{"admin/dashboard", "conformance"},
 	}
 	layerOf := func(dir string) int {
