@@ -16,6 +16,7 @@ import (
 	"github.com/pgonce/pgonce/examples/checkout/shop"
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/pace"
+	"github.com/pgonce/pgonce/internal/session"
 	"github.com/pgonce/pgonce/kafka"
 	"github.com/pgonce/pgonce/outbox"
 )
@@ -67,11 +68,11 @@ func PlaceOrders(ctx context.Context, pool *pgxpool.Pool) error {
 		return err
 	}
 	for pace.Sleep(ctx, 100*time.Millisecond) {
-		attempt, cancel := context.WithTimeout(ctx, 10*time.Second)
+		attempt, cancel := context.WithTimeout(ctx, 30*time.Second)
 		err := pgx.BeginFunc(attempt, pool, func(tx pgx.Tx) error { return placeSome(attempt, tx, box) })
 		if cancel(); err != nil && ctx.Err() == nil {
 			slog.WarnContext(ctx, "placing orders failed", "error", err)
-			pool.Reset() // Its connections may lead to a server that is no longer the primary.
+			session.LeaveIfReadOnly(pool, err)
 		}
 	}
 	return nil
