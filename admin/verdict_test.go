@@ -75,6 +75,9 @@ var situations = map[string]situation{
 	"paused":               {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},
 	"open breaker":         {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []Breaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
 	"limit":                {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []Limit{{}} }, "limit parked", "InboxParked LimitReached"},
+	"stuck saga": {func(s *Status, _ *ConsumerStatus) {
+		s.Sagas = []SagaCount{{Consumer: "stock", Name: "checkout", Step: "stock", Count: 9}, {Consumer: "stock", Name: "checkout", Step: "payment", Count: 4, Stuck: 1}}
+	}, "saga_stuck", "SagaStuck"},
 	"anomalies": {func(s *Status, _ *ConsumerStatus) {
 		s.Anomalies = []AnomalyGroup{
 			{Kind: "mismatch", Consumer: "stock", Topic: "a", Count: 1}, {Kind: "mismatch", Consumer: "stock", Topic: "b", Count: 1},
