@@ -32,6 +32,9 @@ var (
 )
 
 const (
+	// operatedKeys is how many of the history's keys the operator's commands need.
+	operatedKeys = 4
+
 	tableFiles = `SELECT relname || ' ' || relfilenode FROM pg_class WHERE relnamespace = 'pgonce'::regnamespace`
 	tableWaits = `SELECT application_name, clock_timestamp() - waitstart FROM pg_locks JOIN pg_stat_activity USING (pid)
 		WHERE datname = current_database() AND locktype = 'relation' AND waitstart IS NOT NULL`
@@ -50,7 +53,7 @@ type upgrade struct {
 
 func TestUpgradeFromTheLastReleaseUnderTraffic(t *testing.T) {
 	t.Parallel()
-	require.True(t, 4000 <= *asideFlag && *asideFlag <= *storedFlag, "give -aside from 4000 up to -stored")
+	require.True(t, operatedKeys*1000 <= *asideFlag && *asideFlag <= *storedFlag, "give -aside from 4000 up to -stored")
 	u := startRelease(t)
 	producerSide, consumerSide := u.asOperator(u.producerSite), u.asOperator(u.consumerSite)
 
@@ -76,11 +79,12 @@ func TestUpgradeFromTheLastReleaseUnderTraffic(t *testing.T) {
 	u.awaitEveryConsumer()
 	u.migrate()
 
+	// The release's status counts every row that is aside, and gives up if that is slow.
+	u.keepStoredAside(operatedKeys)
 	for i, v := range []version{u.old, u.today} {
 		u.operateWith(v, producerSide.pool, consumerSide.pool, i)
 	}
-	u.exec(u.db.Producer, `DELETE FROM pgonce.outbox_aside WHERE topic = 'history'`)
-	u.exec(u.db.Consumer, `DELETE FROM pgonce.inbox_aside WHERE topic = 'history'`)
+	u.keepStoredAside(0)
 
 	u.replace(u.producers[0], u.today)
 	u.replace(u.consumers[0], u.today)
@@ -261,6 +265,13 @@ func (w *lockWaits) watch(ctx context.Context, at *site) error {
 		}
 	}
 	return nil
+}
+
+// keepStoredAside removes the history's rows aside, except those of its first keys.
+func (u *upgrade) keepStoredAside(keys int) {
+	const remove = `DELETE FROM pgonce.%s WHERE CASE WHEN topic = 'history' THEN key::int >= %d END`
+	u.exec(u.db.Producer, fmt.Sprintf(remove, "outbox_aside", keys))
+	u.exec(u.db.Consumer, fmt.Sprintf(remove, "inbox_aside", keys))
 }
 
 // operateWith runs the commands that the release's grants allow, on stored keys that no other round uses.
