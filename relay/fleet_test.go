@@ -259,7 +259,7 @@ func TestContainedWhenBusyOutboxesOfAFleetAreLocked(t *testing.T) {
 	for _, r := range ts.rigs[:2] {
 		_, err := locks.Exec(t.Context(), r.sql("LOCK {s}.outbox"))
 		require.NoError(t, err)
-		r.enqueue(locks, r.schema)
+		r.enqueue(locks, r.schema+"-1")
 	}
 	looks := counter.looks.Load()
 	testenv.Eventually(t, "a whole round", func() bool { return counter.looks.Load() >= looks+2 })
@@ -267,7 +267,7 @@ func TestContainedWhenBusyOutboxesOfAFleetAreLocked(t *testing.T) {
 	ts.rigs[2].await("a1")
 	assert.NotContains(t, fleet.logs.String(), "not publishing", "the event had to wait until a locked outbox gave up")
 	require.NoError(t, locks.Commit(t.Context()))
-	ts.rigs[2].await("a1", ts.rigs[0].schema, ts.rigs[1].schema)
+	ts.rigs[2].await("a1", ts.rigs[0].schema+"-1", ts.rigs[1].schema+"-1")
 }
 
 func TestContainedWhenOnlyASequenceIsLocked(t *testing.T) {
