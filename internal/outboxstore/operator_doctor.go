@@ -36,7 +36,7 @@ const opLackingSQL = `
 		('outbox_report', 'SELECT INSERT UPDATE'), ('outbox_unparked', 'SELECT DELETE'), ('outbox_recurring', 'SELECT UPDATE'),
 		('inbox', 'SELECT'), ('inbox_consumer', 'SELECT'), ('inbox_aside', 'SELECT'),
 		('saga', 'SELECT'), ('inbox_mismatch', 'SELECT'), ('inbox_skipped', 'SELECT'), ('outbox_rewind', 'SELECT INSERT'),
-		('inbox_pause', 'SELECT'), ('inbox_limit', 'SELECT')
+		('inbox_pause', 'SELECT'), ('inbox_limit', 'SELECT'), ('inbox_gate', 'SELECT')
 	) AS needed(name, privileges), format('%I.%I', @schema::text, name) AS relation, string_to_table(privileges, ' ') AS privilege
 	WHERE NOT CASE WHEN name = 'outbox_position' THEN has_sequence_privilege(relation, privilege) ELSE has_table_privilege(relation, privilege) END
 	GROUP BY relation ORDER BY relation`
