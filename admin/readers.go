@@ -21,7 +21,8 @@ type Reader struct {
 	// Position is the one up to which it has finished every event.
 	Position int64 `json:"position"`
 	// Unread counts its topics' events that it has not finished. Estimated says that over
-	// 10,000 events lie ahead of it, where counting stops.
+	// 10,000 events lie ahead of it, where counting stops. If it has stopped while a transaction
+	// was open, all events after that one's count.
 	Unread              int64   `json:"unread"`
 	Estimated           bool    `json:"estimated"`
 	OldestUnreadSeconds float64 `json:"oldest_unread_seconds"`

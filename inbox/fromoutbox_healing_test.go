@@ -1,6 +1,7 @@
 package inbox_test
 
 import (
+	"cmp"
 	"fmt"
 	"os/exec"
 	"path/filepath"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
@@ -99,6 +101,129 @@ func TestCompleteFromOutboxAfterTheSequenceIsReset(t *testing.T) {
 	testenv.Eventually(t, "the repair to be named", func() bool { return strings.Contains(fmt.Sprint(c.Ready()), "relay repair") })
 }
 
+// expireAll does what retention does once all is read: it leaves a blank row at the mark.
+func (w *world) expireAll() {
+	w.t.Helper()
+	w.exec(`DELETE FROM {schema}.outbox WHERE position < (SELECT max(position) FROM {schema}.outbox)`)
+	w.exec(`UPDATE {schema}.outbox SET topic = '', created_at = 'epoch'`)
+}
+
+func TestCompleteFromOutboxAfterAResetSequenceHasPassedTheMark(t *testing.T) {
+	t.Parallel()
+	for name, want := range map[string]string{"stopped": "a b c d", "running": "a b d c"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t, single)
+			c := w.read(reading{})
+			w.enqueue("a b")
+			w.awaitRead("stock")
+			w.expireAll()
+			if name == "stopped" {
+				require.NoError(t, c.stop())
+			}
+			// The sequence was reset, gave out 1 and failed at 2, and no read saw it down there.
+			w.exec(`INSERT INTO {schema}.outbox (position, id, source, topic, type, key, biz_id, payload) VALUES (1, 'c', 'shop', 'orders', 'changed', 'k', 'c', '0')`)
+			w.enqueue("d")
+			if name == "stopped" {
+				w.read(reading{})
+			}
+			w.awaitWords(want)
+			require.Equal(t, []int{1, 0}, []int{w.count(rewinds), w.count(skipped)})
+		})
+	}
+}
+
+func TestRepairMovesOnlyWhatNoReaderHasRead(t *testing.T) {
+	t.Parallel()
+	server := testenv.OwnPostgres(t) // where no other test's transaction keeps a gap open
+	for name, read := range map[string]string{"after some events": "a b", "before its first event": ""} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorldAt(t, single, server.URL())
+			w.exec(`SELECT setval('{schema}.outbox_position', 100)`)
+			w.enqueue(cmp.Or(read, "unread"))
+			c := w.read(reading{})
+			w.awaitRead("stock")
+			require.NoError(t, c.stop())
+			w.exec(`DELETE FROM {schema}.inbox`) // so that a second delivery would show
+			wantMoved := 3
+			if read == "" {
+				w.exec(`UPDATE {schema}.inbox_cursor SET mark = 0, mark_id = '', newest = 'epoch'`)
+				w.exec(`UPDATE {schema}.outbox_reader SET position = 0, mark = 0, mark_id = '', newest = 'epoch'`)
+				w.exec(`DELETE FROM {schema}.effects`)
+				wantMoved = 4
+			}
+			w.enqueue("c")
+			w.exec(`SELECT setval('{schema}.outbox_position', 1, false)`)
+			w.enqueue("d")
+			if read != "" {
+				w.exec(`SELECT setval('{schema}.outbox_position', 200)`) // which hides the reset
+			}
+			w.enqueue("e")
+
+			moved, err := outboxstore.New(w.db, w.schema).Repair(t.Context())
+			require.NoError(t, err)
+			require.EqualValues(t, wantMoved, moved)
+			w.read(reading{})
+			w.awaitWords(cmp.Or(read, "unread") + " c d e")
+			w.awaitRead("stock")
+			require.Zero(t, w.count(skipped)+w.count(rewinds))
+		})
+	}
+}
+
+// copyDatabase restores a dump of the server's database into another, and returns its URL.
+func copyDatabase(t *testing.T, server *stack.Postgres) string {
+	t.Helper()
+	url, err := server.CreateDatabase(t.Context(), "restored")
+	require.NoError(t, err)
+	dump := filepath.Join(t.TempDir(), "dump")
+	for _, command := range [][]string{{"pg_dump", "--format=custom", "--file", dump, server.URL()}, {"pg_restore", "--dbname", url, dump}} {
+		output, err := exec.CommandContext(t.Context(), testenv.PostgresProgram(t, server, command[0]), command[1:]...).CombinedOutput()
+		require.NoError(t, err, "%s", output)
+	}
+	return url
+}
+
+func TestLoudFromOutboxWhenAnOlderBackupIsRestoredElsewhere(t *testing.T) {
+	t.Parallel()
+	server := testenv.OwnPostgres(t)
+	w, producer := newWorld(t, single), newWorldAt(t, single, server.URL())
+	c := w.read(reading{from: producer})
+	producer.enqueue("a b")
+	producer.awaitRead("stock")
+	producer.expireAll()
+	url := copyDatabase(t, server)
+	producer.enqueue("lost gone")
+	producer.awaitRead("stock")
+	require.NoError(t, c.stop())
+
+	producer.db, producer.url = testenv.Connect(t, url), url
+	producer.enqueue("c")
+	w.read(reading{from: producer})
+	w.awaitWords("a b lost gone c")
+	producer.awaitRead("stock")
+	require.Equal(t, []int{4, 2}, column[int](producer, `SELECT unnest(ARRAY[read_up_to, rewound_to]) FROM `+rewinds))
+	require.Zero(t, w.count(skipped))
+}
+
+func TestFromOutboxLeavesTheLeaseToAnInstanceThatCanRead(t *testing.T) {
+	t.Parallel()
+	w, producer := newWorld(t, single), newWorld(t, single)
+	writable := producer.url
+	separator := "?"
+	if strings.Contains(writable, "?") {
+		separator = "&"
+	}
+	producer.url += separator + "default_transaction_read_only=on"
+	c := w.read(reading{from: producer})
+	testenv.Eventually(t, "its failure", func() bool { return strings.Contains(c.logs.String(), "not reading the outbox") })
+	producer.url = writable
+	w.read(reading{from: producer})
+	producer.enqueue("a")
+	w.awaitWords("a")
+}
+
 func TestPortableFromOutboxIntoAnotherDatabase(t *testing.T) {
 	t.Parallel()
 	server := testenv.OwnPostgres(t)
@@ -110,13 +235,7 @@ func TestPortableFromOutboxIntoAnotherDatabase(t *testing.T) {
 	w.enqueue("b")
 	w.exec(`DELETE FROM {schema}.inbox`) // so that a second delivery would show
 
-	url, err := server.CreateDatabase(t.Context(), "restored")
-	require.NoError(t, err)
-	dump := filepath.Join(t.TempDir(), "dump")
-	for _, command := range [][]string{{"pg_dump", "--format=custom", "--file", dump, server.URL()}, {"pg_restore", "--dbname", url, dump}} {
-		output, err := exec.CommandContext(t.Context(), testenv.PostgresProgram(t, server, command[0]), command[1:]...).CombinedOutput()
-		require.NoError(t, err, "%s", output)
-	}
+	url := copyDatabase(t, server)
 	w.db, w.url = testenv.Connect(t, url), url
 	w.enqueue("c")
 	w.read(reading{})

@@ -94,6 +94,22 @@ func TestOperatingAnOutboxThatHasOnlyReaders(t *testing.T) {
 	s.expect(0, "status", "--check")
 }
 
+func TestAReaderIsNotDroppedWithAnUnreadEventBelowItsMark(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	stop := s.applyFrom(inbox.FromOutbox(s.pool, s.topic))
+	slow, err := s.pool.Begin(t.Context())
+	require.NoError(t, err)
+	defer func() { _ = slow.Rollback(t.Context()) }()
+	_, err = slow.Exec(t.Context(), `SELECT `+s.schema+`.enqueue('shop', $1, 'order.placed', '0', 'k', 'slow')`, s.topic)
+	require.NoError(t, err)
+	s.enqueueNumbered(1)
+	s.awaitReader("it to pass the gap", func(r admin.Reader) bool { return r.HoldsRetention && r.Unread == 0 })
+	stop()
+	require.NoError(t, slow.Commit(t.Context()))
+	require.Contains(t, s.expect(exitMistake, "readers", "drop", "--consumer", "stock").stderr, "events unread")
+}
+
 func TestARelayLeavesTopicsAloneAndWaitsForReaders(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

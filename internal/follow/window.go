@@ -2,6 +2,7 @@ package follow
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -96,13 +97,27 @@ func (w *Window) Settle(events ...*Event) {
 
 // merge joins neighbouring reads that are settled. While one event stays unsettled,
 // the reads after it would otherwise pile up.
+//
+// Joined reads are stored together. So a gap that opens and closes within them is never
+// stored, and needs no record of its closing, nor of the event that filled it.
 func (w *Window) merge() {
 	var merged []*read
+	// before is the mark before the last of merged.
+	before := w.settled.Mark
 	for _, r := range w.reads {
 		if last := len(merged) - 1; last >= 0 && merged[last].unsettled == 0 && r.unsettled == 0 {
+			r.progress.Late = slices.DeleteFunc(r.progress.Late, func(position int64) bool { return position > before })
 			merged[last].progress.Add(r.progress)
+			for first, end := range r.progress.Gaps {
+				if end == 0 && first > before {
+					delete(merged[last].progress.Gaps, first)
+				}
+			}
 			merged[last].newest = Later(merged[last].newest, r.newest)
 		} else {
+			if last >= 0 {
+				before = merged[last].progress.Mark
+			}
 			merged = append(merged, r)
 		}
 	}

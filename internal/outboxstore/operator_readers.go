@@ -24,18 +24,21 @@ type ReaderStatus struct {
 const opReaderRunsSQL = `(running AND seen_at > now() - interval '15 seconds')`
 
 // The count looks at up to @most rows, and takes their share of the reader's topics
-// for that of the rest. It begins at the mark, since a long transaction holds the position back.
+// for that of the rest. For a running reader it begins at the mark, since a long transaction
+// holds the position back. A stopped one does not read what commits into its gaps, so its
+// count begins at the position, and may include events that it has finished.
 var opReadersSQL = `
 	SELECT consumer, inbox, topics, position,
-		CASE WHEN cut THEN (n::numeric * (last - mark) / (reached - mark))::bigint ELSE n END, cut,
+		CASE WHEN cut THEN (n::numeric * (last - after) / (reached - after))::bigint ELSE n END, cut,
 		greatest(extract(epoch FROM now() - oldest), 0)::float8, greatest(extract(epoch FROM now() - seen_at), 0)::float8,
 		` + opReaderRunsSQL + `, position < last,
 		` + hasRelay + ` AND NOT EXISTS (SELECT FROM {schema}.outbox_left_alone AS l
 			WHERE l.topic = ANY (r.topics) AND (l.through IS NULL OR l.through > r.position))
-	FROM {schema}.outbox_reader AS r, coalesce((SELECT o.position FROM {schema}.outbox AS o ORDER BY o.position DESC LIMIT 1), 0) AS last, LATERAL (
+	FROM {schema}.outbox_reader AS r, coalesce((SELECT o.position FROM {schema}.outbox AS o ORDER BY o.position DESC LIMIT 1), 0) AS last,
+		LATERAL (SELECT CASE WHEN ` + opReaderRunsSQL + ` THEN r.mark ELSE r.position END AS after) AS counted, LATERAL (
 		SELECT count(*) FILTER (WHERE wanted) AS n, count(*) > @most::bigint AS cut, min(created_at) FILTER (WHERE wanted) AS oldest, max(at) AS reached
 		FROM (SELECT o.position AS at, o.created_at, o.topic = ANY (r.topics) AS wanted FROM {schema}.outbox AS o
-			WHERE o.position > r.mark ORDER BY o.position` + operatordb.OverMost + `) AS o
+			WHERE o.position > counted.after ORDER BY o.position` + operatordb.OverMost + `) AS o
 	) AS unread
 	ORDER BY position, consumer, inbox`
 

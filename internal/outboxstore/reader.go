@@ -25,16 +25,20 @@ type ReaderPlace struct {
 	MarkID string
 	// First is the position at which it began, or 0 if that is not known yet.
 	First int64
+	// Newest is the latest enqueue time among the events that it has read.
+	Newest time.Time
 }
 
 var readerPlaceSQL = `
-	SELECT r.position, r.mark, r.mark_id, r.first_position, ` + idAt("r.mark") + ` IN (r.mark_id, '') AND r.mark <= (` + lastPositionSQL + `)
+	SELECT r.position, r.mark, r.mark_id, r.first_position, r.newest, r.known_as, ` + idAt("r.mark") + ` IN (r.mark_id, '') AND r.mark <= (` + lastPositionSQL + `)
 	FROM {schema}.outbox_reader AS r WHERE consumer = $1 AND inbox = $2`
 
 // ReportedPlace is what a reader has last reported. It is zero for one that is new or was dropped.
 type ReportedPlace struct {
 	ReaderPlace
 	Exists bool
+	// KnownAs is the outbox's name in the reader's cursor. A copy of the outbox still has the original's here.
+	KnownAs string
 	// Fits is false after a reset of the sequence. A rewind takes the report back with the events.
 	Fits bool
 }
@@ -43,7 +47,7 @@ type ReportedPlace struct {
 func (s *Store) ReaderPlace(ctx context.Context, name ReaderName) (p ReportedPlace, err error) {
 	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
 		session.ScanEach(b.Queue(s.schema.SQL(readerPlaceSQL), name.Consumer, name.Inbox),
-			[]any{&p.Position, &p.Mark, &p.MarkID, &p.First, &p.Fits}, func() { p.Exists = true })
+			[]any{&p.Position, &p.Mark, &p.MarkID, &p.First, &p.Newest, &p.KnownAs, &p.Fits}, func() { p.Exists = true })
 	})
 	return p, err
 }
@@ -58,12 +62,13 @@ type Reader struct {
 
 // The server must be the one whose log the place was chosen for.
 const registerReaderSQL = `
-	INSERT INTO {schema}.outbox_reader (consumer, inbox, holder, position, mark, mark_id, topics, retention, archive)
+	INSERT INTO {schema}.outbox_reader (consumer, inbox, holder, position, mark, mark_id, topics, retention, archive, newest, known_as)
 	SELECT $1::text, $2::text, $3::bigint, $4::bigint, $5::bigint, $6::text, $7::text[],
-		CASE WHEN $8::float8 > 0 THEN make_interval(secs => $8) END, $9::boolean
+		CASE WHEN $8::float8 > 0 THEN make_interval(secs => $8) END, $9::boolean, $11::timestamptz, $12::text
 	WHERE ` + serverStarted + ` = $10
 	ON CONFLICT ON CONSTRAINT outbox_reader_pkey DO UPDATE
 	SET holder = excluded.holder, position = excluded.position, mark = excluded.mark, mark_id = excluded.mark_id,
+		newest = excluded.newest, known_as = excluded.known_as,
 		topics = excluded.topics, retention = excluded.retention, archive = excluded.archive, running = true, seen_at = now()`
 
 var readerHeadSQL = headSQL(`SELECT count(*) > 0, 0::bigint, coalesce(max(mark), 0) FROM {schema}.outbox_reader WHERE consumer = $1 AND holder = $2`)
@@ -78,12 +83,16 @@ func rowsOfTopics(topics []string) string {
 
 // RegisterReader notes where a reader starts, and ends its earlier terms. The place
 // was chosen by looking at the server seenOn.
-func (s *Store) RegisterReader(ctx context.Context, name ReaderName, topics []string, p ReaderPlace, r Retention, seenOn Server) (*Reader, error) {
+//
+// A deletion that began earlier knows nothing of this reader. Registering takes turns with
+// deletions, so once it returns, no event above the place will go.
+func (s *Store) RegisterReader(ctx context.Context, name ReaderName, knownAs string, topics []string, p ReaderPlace, r Retention, seenOn Server) (*Reader, error) {
 	if err := wire.CheckTopics(topics...); err != nil {
 		return nil, err
 	}
 	holder := rand.Int64()
-	rows, err := s.change(ctx, registerReaderSQL, name.Consumer, name.Inbox, holder, p.Position, p.Mark, p.MarkID, topics, r.Keep.Seconds(), r.Archive, seenOn.Started)
+	rows, err := s.inTurns().change(ctx, registerReaderSQL, name.Consumer, name.Inbox, holder, p.Position, p.Mark, p.MarkID, topics,
+		r.Keep.Seconds(), r.Archive, seenOn.Started, p.Newest, knownAs)
 	if err == nil && rows == 0 {
 		err = ErrServerChanged
 	}
@@ -97,12 +106,12 @@ func (s *Store) RegisterReader(ctx context.Context, name ReaderName, topics []st
 // As in the relay's checkpoint, the event at a new mark must be the one that was read.
 // So the row never speaks of events that its database has lost.
 var reportPlaceSQL = `
-	UPDATE {schema}.outbox_reader SET position = $4, mark = $5, mark_id = $6, first_position = $7, seen_at = now()
+	UPDATE {schema}.outbox_reader SET position = $4, mark = $5, mark_id = $6, first_position = $7, newest = $8, seen_at = now()
 	WHERE consumer = $1 AND inbox = $2 AND holder = $3 AND (mark = $5 OR $6::text <> '' AND ` + idAt("$5") + ` = $6)`
 
 // Report tells retention and status how far the reader has got.
 func (r *Reader) Report(ctx context.Context, p ReaderPlace) error {
-	rows, err := r.store.change(ctx, reportPlaceSQL, r.name.Consumer, r.name.Inbox, r.holder, p.Position, p.Mark, p.MarkID, p.First)
+	rows, err := r.store.change(ctx, reportPlaceSQL, r.name.Consumer, r.name.Inbox, r.holder, p.Position, p.Mark, p.MarkID, p.First, p.Newest)
 	if err == nil && rows == 0 {
 		return ErrLeaseLost
 	}
@@ -124,20 +133,37 @@ type Probe struct {
 	LastPosition int64
 	// ID is that of the event at the position, and empty if there is none.
 	ID string
-	// Enqueued is the time of the last event at or below the position.
-	Enqueued time.Time
 }
 
-var probeSQL = `
-	SELECT (` + lastPositionSQL + `), ` + idAt("$1::bigint") + `,
-		coalesce((SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position DESC LIMIT 1), 'epoch')`
+var probeSQL = `SELECT (` + lastPositionSQL + `), ` + idAt("$1::bigint")
 
 // Probe looks at one position.
 func (s *Store) Probe(ctx context.Context, position int64) (p Probe, err error) {
 	p.Server, err = s.readPrimary(ctx, func(b *pgx.Batch) {
-		session.Scan(b.Queue(s.schema.SQL(probeSQL), position), &p.LastPosition, &p.ID, &p.Enqueued)
+		session.Scan(b.Queue(s.schema.SQL(probeSQL), position), &p.LastPosition, &p.ID)
 	})
 	return p, err
+}
+
+const hasNewerSQL = `
+	SELECT EXISTS (SELECT FROM (
+		(SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position DESC LIMIT $3::bigint)
+		UNION ALL
+		(SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position LIMIT $4::bigint)
+	) AS o WHERE created_at > $2::timestamptz)`
+
+// Ends says how many rows to look at, at each end of a stretch of the log.
+type Ends struct{ Last, First int }
+
+// HasNewer is HasSkipped for a reader that has finished all up to position, and has read
+// nothing that was enqueued after newest. A newer event there took its position from a
+// sequence that was reset. Such events lie at the old end, which retention has freed, and
+// below the position, which the sequence had to pass. So it searches only those ends.
+func (s *Store) HasNewer(ctx context.Context, position int64, newest time.Time, ends Ends) (found bool, err error) {
+	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
+		session.Scan(b.Queue(s.schema.SQL(hasNewerSQL), position, newest, ends.Last, ends.First), &found)
+	})
+	return found, err
 }
 
 // Retention spares the rows that are aside or were published late, so they say nothing of how far it has got.
@@ -189,6 +215,13 @@ const standInSQL = `
 // The lock ends with the transaction, so it works behind PgBouncer.
 const takeTurnSQL = `SELECT pg_advisory_xact_lock('{schema}.outbox_cursor'::regclass::oid::int, 0)`
 
+// inTurns returns a store whose writes wait for all others that take turns, and see what those did.
+func (s *Store) inTurns() *Store {
+	inTurns := *s
+	inTurns.takesTurns = true
+	return &inTurns
+}
+
 // StandIn lets a reader do the relay's chores while none is active, and returns a nil
 // lease otherwise. The lease is the last relay's, or nobody's, and is not renewed. So a
 // relay can start at any time, which ends it. Many readers may stand in at once, and
@@ -197,9 +230,7 @@ const takeTurnSQL = `SELECT pg_advisory_xact_lock('{schema}.outbox_cursor'::regc
 // The retention is what the readers ask for. It keeps everything once a relay has run,
 // whose own setting may be longer.
 func (s *Store) StandIn(ctx context.Context) (lease *Lease, r Retention, err error) {
-	inTurns := *s
-	inTurns.takesTurns = true
-	l := &Lease{logReader: logReader{store: &inTurns}}
+	l := &Lease{logReader: logReader{store: s.inTurns()}}
 	var relayHasRun bool
 	var seconds float64
 	err = s.read(ctx, leaseTimeout, func(b *pgx.Batch) {

@@ -11,7 +11,19 @@ import (
 
 const faultySequencesSQL = `SELECT name, highest FROM {schema}.faulty_sequences()`
 
-var markFitsSQL = `SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') FROM {schema}.outbox_cursor AS c`
+// The second half is HasSkipped for an outbox that has only readers.
+var markFitsSQL = `
+	SELECT ` + idAt("c.mark") + ` IN (c.mark_id, '') AND NOT (` + opWithoutRelaySQL + ` AND EXISTS (
+		SELECT FROM {schema}.outbox WHERE position <= (SELECT max(position) FROM {schema}.outbox_reader)
+			AND created_at > (SELECT max(newest) FROM {schema}.outbox_reader)))
+	FROM {schema}.outbox_cursor AS c`
+
+// readUpTo is the mark and the newest enqueue time that tell read events from unread ones.
+// Without a relay, the reader that is furthest on decides: it would get an event again
+// that moved, while the others find one that stays where it is.
+const readUpTo = `(
+	SELECT mark, newest FROM {schema}.outbox_cursor WHERE NOT ` + opWithoutRelaySQL + `
+	UNION ALL SELECT max(mark), max(newest) FROM {schema}.outbox_reader HAVING ` + opWithoutRelaySQL + `)`
 
 // Relays of the first release stop while mark_id names an event that is gone.
 var mendMarkIDSQL = `UPDATE {schema}.outbox_cursor SET mark_id = ` + idAt("mark") + ` WHERE mark_id <> ` + idAt("mark")
@@ -91,6 +103,7 @@ func (s *Store) reposition(batch *pgx.Batch, moved *int64) {
 	batch.Queue(s.schema.SQL(`LOCK TABLE {schema}.outbox IN EXCLUSIVE MODE`))
 	batch.Queue(s.schema.SQL(`ALTER SEQUENCE {schema}.outbox_position CACHE 1 INCREMENT 1 NO CYCLE`))
 	batch.Queue(s.schema.SQL(`UPDATE {schema}.outbox_cursor SET term = term + 1`))
+	batch.Queue(s.schema.SQL(`UPDATE {schema}.outbox_reader SET holder = 0`))
 	batch.Queue(s.schema.SQL(`
 		SELECT setval('{schema}.outbox_position', greatest((SELECT mark FROM {schema}.outbox_cursor),
 			(SELECT max(position) FROM {schema}.outbox), (SELECT last_value FROM {schema}.outbox_position)))`))
@@ -102,14 +115,20 @@ func (s *Store) reposition(batch *pgx.Batch, moved *int64) {
 			SELECT FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c
 			WHERE (o.position, o.topic, o.key) = (a.position, a.topic, a.key)
 				AND (o.position > c.mark OR o.created_at <= c.newest OR ` + inGap + `))`))
+	// If all events move, a blank row stays where the first one was. Without a row
+	// below the emptied positions, a reader would think that retention had overtaken it.
 	session.Scan(batch.Queue(s.schema.SQL(`
 		WITH unread AS MATERIALIZED (
 			SELECT o.position AS old, nextval('{schema}.outbox_position') AS new
-			FROM {schema}.outbox AS o, {schema}.outbox_cursor AS c
+			FROM {schema}.outbox AS o, `+readUpTo+` AS c
 			WHERE o.position > c.mark OR o.created_at > c.newest OR `+inGap+`
 			ORDER BY o.created_at, o.position
 		), moved AS (
-			UPDATE {schema}.outbox SET position = new FROM unread WHERE position = old RETURNING 1
+			UPDATE {schema}.outbox SET position = new FROM unread WHERE position = old RETURNING old, id
+		), blanked AS (
+			INSERT INTO {schema}.outbox (position, id, created_at, source, topic, type, key, biz_id, payload)
+			SELECT old, id, 'epoch', '', '', '', '', '', '' FROM (SELECT * FROM moved ORDER BY old LIMIT 1) AS first
+			WHERE EXISTS (SELECT FROM {schema}.outbox_reader) AND (SELECT mark FROM `+readUpTo+` AS c) = 0
 		), moved_aside AS (
 			UPDATE {schema}.outbox_aside SET position = new FROM unread WHERE position = old
 		)

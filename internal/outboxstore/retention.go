@@ -102,9 +102,9 @@ const deleteExpiredSQL = `
 // DeleteExpired removes a batch of the events above after, up to and including
 // upTo. It spares those that are set aside, and those that were published late and
 // have not expired yet. It returns the last position that it looked at, or 0 if
-// there was none or the term is over.
+// there was none or the term is over. It takes turns with [Store.RegisterReader].
 func (l *Lease) DeleteExpired(ctx context.Context, r Retention, after, upTo int64) (reached int64, err error) {
-	err = l.store.write(ctx, statementTimeout, func(b *pgx.Batch) {
+	err = l.store.inTurns().write(ctx, statementTimeout, func(b *pgx.Batch) {
 		session.Scan(b.Queue(l.store.schema.SQL(deleteExpiredSQL), l.holder, l.Term,
 			after, upTo, r.Batch.Events, r.Batch.Bytes, r.Keep.Seconds(), r.Archive), &reached)
 	})

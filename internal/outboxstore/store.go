@@ -26,7 +26,7 @@ type Store struct {
 	// These statements run for each poll, so they are put together only once.
 	awaitPosition, awaitStandby, checkpoint string
 	reading                                 *readStatements
-	// takesTurns is set in the store of a stand-in: see [Store.StandIn].
+	// takesTurns is set by inTurns.
 	takesTurns bool
 	// group is nil unless the store is in one. connections then has a value for each that it uses.
 	group       *Group

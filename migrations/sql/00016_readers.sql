@@ -39,11 +39,13 @@ CREATE TABLE {schema}.outbox_reader (
     first_position bigint NOT NULL DEFAULT 0,
     holder         bigint NOT NULL, -- drawn anew for each term, so that a former instance cannot write here
     seen_at        timestamptz NOT NULL DEFAULT now(),
+    newest         timestamptz NOT NULL, -- the latest enqueue time among the events that it has read
     retention      interval, -- how long it wants events kept where there is no relay; NULL is for good
     archive        boolean NOT NULL,
     running        boolean NOT NULL DEFAULT true, -- false after a clean stop
     consumer       text COLLATE "C" NOT NULL,
     inbox          text COLLATE "C" NOT NULL, -- the cluster, database and schema in which it first kept its claims
+    known_as       text NOT NULL, -- inbox_cursor.outbox there, by which it finds its cursor in a restored copy
     mark_id        text NOT NULL,
     topics         text[] COLLATE "C" NOT NULL,
     CONSTRAINT outbox_reader_pkey PRIMARY KEY (consumer, inbox)

@@ -22,6 +22,7 @@
 // away, by being missing or another one. The report has gone back with the outbox, so
 // it says where the two histories still agree, and the next term starts there. After a
 // reset of the sequence the report does not fit either, and it starts at the beginning.
+// It does so too if an event behind the cursor is newer than all that were read.
 // Reading an event twice does no harm. start.go has these rules.
 //
 // # Being overtaken

@@ -95,7 +95,7 @@ func (r *Reader) Run(ctx context.Context) error {
 	pause := pace.Backoff(50*time.Millisecond, 2*time.Second)
 	for {
 		began := time.Now()
-		err := r.serveTerm(ctx, handover)
+		released, err := r.serveTerm(ctx, handover)
 		if ctx.Err() != nil {
 			return nil
 		}
@@ -110,7 +110,9 @@ func (r *Reader) Run(ctx context.Context) error {
 		}
 		wait := standbyPoll
 		if err != nil {
-			wait = pause.NextBackOff()
+			if wait = pause.NextBackOff(); released {
+				wait += 2 * standbyPoll // so that another instance gets there first
+			}
 			if errors.Is(err, outboxstore.ErrLeaseLost) || errors.Is(err, cursor.ErrReset) {
 				err = errors.New("another instance has taken over, the reader was dropped, or the outbox has gone back")
 			}
@@ -125,30 +127,34 @@ func (r *Reader) Run(ctx context.Context) error {
 }
 
 // serveTerm reads for one term if the lease is free, and returns nil if it is not.
-func (r *Reader) serveTerm(ctx, handover context.Context) error {
+//
+// An instance that cannot begin releases the lease. The fault may be its own, such as a
+// pool that leads to a replica, and each attempt would otherwise renew the lease.
+func (r *Reader) serveTerm(ctx, handover context.Context) (released bool, _ error) {
 	limited, cancel := context.WithTimeout(ctx, 2*statementTimeout)
 	defer cancel()
 	// The outbox is asked first, so an instance that is cut off from it lets its lease run out.
 	if r.outbox == "" || r.trouble.Err() != nil {
 		if err := r.findCursor(limited); err != nil {
-			return err
+			return false, err
 		}
 	}
 	lease, stored, err := r.Places.TakeCursor(limited, r.outbox, r.holder, r.Lease)
 	switch {
 	case err != nil:
-		return err
+		return false, err
 	case stored.Outbox == "":
-		return place.ErrRewound // to before the cursor was added
+		return false, place.ErrRewound // to before the cursor was added
 	case lease == nil:
 		r.standBy(stored)
-		return nil
+		return false, nil
 	}
 	t, err := r.begin(limited, lease, stored)
 	if err != nil {
-		return err
+		r.release(handover)
+		return true, err
 	}
-	return t.run(ctx, handover)
+	return false, t.run(ctx, handover)
 }
 
 func (r *Reader) standBy(active place.Cursor) {
@@ -171,7 +177,8 @@ func (r *Reader) works() bool {
 // findCursor names the outbox, and makes sure that the consumer has a cursor in it.
 //
 // An outbox that was restored into another cluster has a new name. It keeps its cursor
-// if it has the very event at that cursor's mark.
+// if it has the very event at that cursor's mark. An older backup lacks that event, but the
+// reader's report in it names the cursor. begin then finds out how far the outbox has gone back.
 func (r *Reader) findCursor(ctx context.Context) error {
 	if err := r.store.CheckSchema(ctx); err != nil {
 		return fmt.Errorf("the outbox: %w", err)
@@ -196,7 +203,11 @@ func (r *Reader) findCursor(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			if inbox = c.Inbox; at.ID != "" && at.ID == c.MarkID {
+			reported, err := r.store.ReaderPlace(ctx, outboxstore.ReaderName{Consumer: r.Places.Consumer(), Inbox: c.Inbox})
+			if err != nil {
+				return err
+			}
+			if inbox = c.Inbox; at.ID != "" && at.ID == c.MarkID || formerly == "" && reported.KnownAs == c.Outbox {
 				formerly = c.Outbox
 			}
 		}

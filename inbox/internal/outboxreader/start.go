@@ -14,6 +14,13 @@ import (
 	"github.com/pgonce/pgonce/internal/place"
 )
 
+// These bound the search for events that a reset sequence has put behind the cursor. A term
+// searches several times a second, so it keeps off the old end, where deleted rows pile up.
+var (
+	searchAtStart = outboxstore.Ends{Last: 50_000, First: 50_000}
+	searchInTerm  = outboxstore.Ends{Last: 100}
+)
+
 // begin chooses where a term starts, and stores that in both databases.
 func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored place.Cursor) (*term, error) {
 	if err := follow.CheckSequences(ctx, r.store); err != nil {
@@ -46,8 +53,8 @@ func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored pla
 	start.Server = atMark.Server.Started
 
 	// Once the reader is registered, retention waits, and the oldest event stays the oldest.
-	log, err := r.store.RegisterReader(ctx, name, r.Topics,
-		outboxstore.ReaderPlace{Position: start.Position(), Mark: start.Mark, MarkID: start.MarkID}, r.Retention, atMark.Server)
+	log, err := r.store.RegisterReader(ctx, name, r.outbox, r.Topics,
+		outboxstore.ReaderPlace{Position: start.Position(), Mark: start.Mark, MarkID: start.MarkID, Newest: start.Newest}, r.Retention, atMark.Server)
 	if err != nil {
 		return nil, fmt.Errorf("register with the outbox: %w", err)
 	}
@@ -69,21 +76,25 @@ func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored pla
 
 // fit returns the stored cursor if it fits the outbox, and otherwise an earlier one that does.
 func (r *Reader) fit(ctx context.Context, c place.Cursor, atMark outboxstore.Probe, reported outboxstore.ReportedPlace) (_ place.Cursor, rewound bool, _ error) {
-	if c.Mark == 0 || atMark.ID != "" && atMark.ID == c.MarkID {
+	if c.Mark == 0 {
 		return c, false, nil
 	}
-	rewound = atMark.ID != "" || atMark.LastPosition < c.Mark
-	// A report from beyond a mark that is another event's is of another history than the cursor.
-	diverged := rewound && reported.Mark >= c.Mark || reported.Exists && !reported.Fits
-	// An event that is merely missing was deleted, if the outbox has a report from
-	// beyond it. If not, it may have been lost.
-	if rewound || reported.Mark < c.Mark {
-		rewound = rewound || reported.Exists && atMark.Server.Started != c.Server
-		c.Mark, c.Gaps, c.Finished = min(reported.Position, c.Position()), nil, nil
+	var diverged bool
+	if atMark.ID == "" || atMark.ID != c.MarkID {
+		rewound = atMark.ID != "" || atMark.LastPosition < c.Mark
+		// A report from beyond a mark that is another event's is of another history than the cursor.
+		diverged = rewound && reported.Mark >= c.Mark || reported.Exists && !reported.Fits
+		// An event that is merely missing was deleted, if the outbox has a report from
+		// beyond it. If not, it may have been lost.
+		if rewound || reported.Mark < c.Mark {
+			rewound = rewound || reported.Exists && atMark.Server.Started != c.Server
+			c.Mark, c.Gaps, c.Finished = min(reported.Position, c.Position()), nil, nil
+		}
 	}
-	// An event that counts as finished cannot be newer than all that were read.
-	at, err := r.store.Probe(ctx, c.Position())
-	if diverged || at.LastPosition < c.Mark || at.Enqueued.After(c.Newest) {
+	// An event that counts as finished cannot be newer than all that were read. The right
+	// row at the mark does not rule that out: a sequence that was reset fails there, and goes on.
+	newer, err := r.store.HasNewer(ctx, c.Position(), c.Newest, searchAtStart)
+	if diverged || atMark.LastPosition < c.Mark || newer {
 		c.Mark, c.Gaps, c.Finished, c.Newest, rewound = 0, nil, nil, time.Unix(0, 0), true
 	}
 	return c, rewound, err

@@ -37,7 +37,7 @@ type term struct {
 	// These belong to the checkpoints. Each holds only the changes since the one
 	// before, so none may follow one that has failed.
 	checkpointFailed bool
-	reported         outboxstore.ReaderPlace
+	stored, reported outboxstore.ReaderPlace
 	reportedAt       time.Time
 }
 
@@ -46,6 +46,7 @@ func newTerm(r *Reader, lease *place.CursorLease, log *outboxstore.Reader, start
 	t := &term{Reader: r, lease: lease, log: log, start: start, window: follow.NewWindow(c)}
 	t.poller = follow.Poller{Store: r.store, Log: log, Cursor: c, MarkDeleted: t.markDeleted}
 	t.first.Store(start.First)
+	t.stored = outboxstore.ReaderPlace{Position: start.Position(), Newest: start.Newest}
 	r.seen = start
 	return t
 }
@@ -126,8 +127,13 @@ func (t *term) markDeleted(ctx context.Context, _ bool, events int) error {
 	if events == 0 {
 		return nil
 	}
-	at, err := t.store.Probe(ctx, t.poller.Cursor.Position())
-	if err == nil && at.Enqueued.After(t.seen.Newest) {
+	return t.noticeReset(ctx, t.poller.Cursor.Position(), t.seen.Newest)
+}
+
+// noticeReset fails if an event up to position is newer than all that were read.
+func (t *term) noticeReset(ctx context.Context, position int64, newest time.Time) error {
+	newer, err := t.store.HasNewer(ctx, position, newest, searchInTerm)
+	if newer {
 		return cursor.ErrRewound
 	}
 	return err
@@ -189,12 +195,21 @@ func (t *term) checkpoint(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	progress, newest := t.window.TakeProgress()
-	p := outboxstore.ReaderPlace{Mark: progress.Mark, MarkID: progress.MarkID, First: t.first.Load()}
+	p := outboxstore.ReaderPlace{Mark: progress.Mark, MarkID: progress.MarkID, First: t.first.Load(), Newest: follow.Later(t.stored.Newest, newest)}
 	var err error
-	if p.Position, err = t.lease.Checkpoint(ctx, progress, p.First, newest); err != nil {
+	if newest.After(t.stored.Newest) {
+		// The sequence may have been reset, and have passed the mark, between two reads.
+		// Once the later time is stored, nothing gives the events below the mark away.
+		err = t.noticeReset(ctx, t.stored.Position, t.stored.Newest)
+	}
+	if err == nil {
+		p.Position, err = t.lease.Checkpoint(ctx, progress, p.First, newest)
+	}
+	if err != nil {
 		t.checkpointFailed = true
 		return err
 	}
+	t.stored = p
 	if p == t.reported && time.Since(t.reportedAt) < reportEvery {
 		return nil
 	}
