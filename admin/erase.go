@@ -70,7 +70,27 @@ func outOfReach() []string {
 		"your own tables, logs and traces, and the databases and schemas that were not given",
 		"keys, biz IDs, event IDs and a 64-bit hash of each payload, which deduplication and trace need",
 		"httponce's stored responses, which are encrypted and expire by themselves, and machine_history, which has row IDs and statuses",
+		"what a saga's state has taken from events with another key or biz ID",
 	}
+}
+
+// nameUnsearchableSagas adds to what is out of reach the sagas that may have had an erased event.
+func (a *Admin) nameUnsearchableSagas(ctx context.Context, e operatordb.Erasure, report *EraseReport) error {
+	const most = 20
+	for _, s := range a.stores {
+		sagas, err := s.sagas().Unsearchable(ctx, e, most+1)
+		if err != nil {
+			return err
+		}
+		for i, g := range sagas {
+			which := fmt.Sprintf("saga %s %q, whose history has", g.Name, g.ID)
+			if i == most {
+				which = "further sagas, whose histories have"
+			}
+			report.OutOfReach = append(report.OutOfReach, "the state of "+which+" dropped entries, perhaps of such an event: to erase a saga, give its ID as the key")
+		}
+	}
+	return nil
 }
 
 // Erase removes the payloads, headers and error texts of a key or a biz ID from
@@ -99,6 +119,9 @@ func (a *Admin) Erase(ctx context.Context, o EraseOptions) (EraseReport, error) 
 	}
 	if o.DryRun || !o.Discard {
 		found, err := a.countErasable(ctx, e)
+		if err == nil && o.DryRun {
+			err = a.nameUnsearchableSagas(ctx, e, &found)
+		}
 		if err != nil || o.DryRun {
 			return found, err
 		}
@@ -109,6 +132,9 @@ func (a *Admin) Erase(ctx context.Context, o EraseOptions) (EraseReport, error) 
 	}
 	report := EraseReport{OutOfReach: outOfReach()}
 	err := a.erase(ctx, e, &report)
+	if err == nil {
+		err = a.nameUnsearchableSagas(ctx, e, &report)
+	}
 	return report, err
 }
 
@@ -155,11 +181,18 @@ func (a *Admin) countErasable(ctx context.Context, e operatordb.Erasure) (EraseR
 	return report, nil
 }
 
-// erase takes the outboxes first, since a reprocess copies from them into the inboxes.
+// erase goes the way that the data does: a saga's step sends its state to an outbox,
+// and a reprocess copies from the outboxes into the inboxes.
 func (a *Admin) erase(ctx context.Context, e operatordb.Erasure, report *EraseReport) error {
 	stored := inInboxes(e)
 	for _, s := range a.stores {
 		if err := s.RecordErasure(ctx, stored, false); err != nil {
+			return err
+		}
+	}
+	for _, s := range a.stores {
+		open, ended, err := s.sagas().Erase(ctx, e)
+		if report.addSagas(open, ended); err != nil {
 			return err
 		}
 	}
@@ -206,9 +239,11 @@ func (s store) eraseFromInboxes(ctx context.Context, given operatordb.Erasure, r
 			}
 		}
 	}
-	open, ended, err := s.sagas().Erase(ctx, given)
-	if report.addSagas(open, ended); err != nil {
+	// An event may have reached a saga just before it was erased, and that step may have sent more.
+	if open, ended, err := s.sagas().CountErasable(ctx, given); err != nil {
 		return err
+	} else if open+ended > 0 {
+		return errors.New("a saga has taken such an event meanwhile: erase again")
 	}
 	// The discards have just copied their error texts, so these come after them.
 	for _, blank := range []func(context.Context, operatordb.Erasure) (int64, error){s.inboxes().BlankTexts, s.BlankHistory} {

@@ -35,7 +35,13 @@ func deriveIdentity(call *handling.Call, e *outbox.Event) error {
 	// Only events that are alike in all of this are told apart by their order, so a
 	// handler may take keys in any order, as it does when it ranges over a map.
 	alike := join(e.Tenant, e.Topic, e.Type, e.Key, e.BizID)
-	cause, ordinal := call.Identity, strconv.Itoa(call.Next(alike))
+	cause, n := call.Identity, call.Next(alike)
+	if call.Sender != nil {
+		if saga, earlier, known := call.Sender(alike); known {
+			cause, n = saga, earlier+n
+		}
+	}
+	ordinal := strconv.Itoa(n)
 	if call.BeforeCommit {
 		// An effect's call can hand an event to its commit, whose own first event is number 0 too.
 		ordinal = "call " + ordinal

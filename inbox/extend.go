@@ -22,6 +22,13 @@ func (in *Inbox) Config() Config { return in.cfg }
 // have any number of listeners, with or without one handler from Handle. They
 // run in the order in which they were registered, in one transaction and under one
 // claim. So if one fails, the work of all is undone and all run again.
+//
+// The one claim matters in a rolling update. An old replica that handles the type
+// without the new listener claims the message, and the listener never sees it. So
+// deploy the listener everywhere before the messages that it needs begin to come,
+// or give it a consumer of its own.
+//
+// Each function gets the tombstones that it would get alone: see [Tombstone].
 func Listen[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	r := pgxRoute(decode, fn)
 	r.listens = true
@@ -33,14 +40,28 @@ func canJoin(a, b *route) bool {
 	return (a.listens || b.listens) && a.joinable && b.joinable
 }
 
-func join(first, second *route) *route {
+// join returns the route that runs a type's functions so far, and then one more.
+func (rs routes) join(typ string, next *route) *route {
+	first := rs[typ]
+	parts := first.parts
+	if parts == nil {
+		parts = []*route{first}
+	}
+	parts = append(slices.Clip(parts), next)
+	takesNil := first.takesNil || next.takesNil
 	return &route{
-		joinable: true, listens: first.listens && second.listens, takesNil: first.takesNil && second.takesNil,
+		joinable: true, listens: first.listens && next.listens, takesNil: takesNil, parts: parts,
 		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
-			if err := first.one(ctx, l, m); err != nil {
-				return err
+			run := parts
+			if m.Payload == nil && takesNil && typ != Tombstone {
+				run = rs.shareTombstone(parts)
 			}
-			return second.one(ctx, l, m)
+			for _, part := range run {
+				if err := part.one(ctx, l, m); err != nil {
+					return err
+				}
+			}
+			return nil
 		},
 	}
 }

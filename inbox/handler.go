@@ -107,6 +107,8 @@ type route struct {
 	takesNil bool
 	// joinable says that the route is from Handle or Listen, and listens that it is from Listen alone.
 	joinable, listens bool
+	// parts are the routes that were joined into this one, if any.
+	parts []*route
 }
 
 func (r *route) loanKind() lent.Kind {
@@ -195,7 +197,7 @@ func (in *Inbox) register(typ string, complete bool, r *route) {
 	case !complete:
 		mistake = fmt.Errorf("the decoder or handler of type %q is nil: pass both, with Raw for bytes", typ)
 	case previous != nil && canJoin(previous, r):
-		in.routes[typ] = join(previous, r)
+		in.routes[typ] = in.routes.join(typ, r)
 	case previous != nil && (previous != ignored || r != ignored):
 		mistake = fmt.Errorf("type %q is registered twice: give it one handler, or use a second consumer", typ)
 	default:

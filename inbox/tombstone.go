@@ -2,6 +2,7 @@ package inbox
 
 import (
 	"errors"
+	"slices"
 )
 
 // Tombstone stands for records without a value, by which Kafka's producers say
@@ -32,4 +33,18 @@ func (rs routes) ofTombstone(m *Message, typ string) *route {
 		}
 	}
 	return r
+}
+
+// shareTombstone chooses what runs for the tombstone of a type with several functions.
+// Those for a pointer get it, and the route of Tombstone stands in for the others. If
+// there is none that can share their transaction, their own decoders decide.
+func (rs routes) shareTombstone(parts []*route) []*route {
+	takers := slices.DeleteFunc(slices.Clone(parts), func(r *route) bool { return !r.takesNil })
+	switch other := rs[Tombstone]; {
+	case other == ignored || len(takers) == len(parts):
+		return takers
+	case other != nil && other.joinable:
+		return append(takers, other)
+	}
+	return parts
 }

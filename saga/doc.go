@@ -36,6 +36,18 @@
 // failover that loses the step, the old event could arrive before the step has run
 // again. It would do nothing, and the new event would then be its duplicate.
 //
+// # The identity of what a saga sends
+//
+// A handler's events are derived from its message, but that will not do here. Say
+// that a saga charges once it has replies A and B, and B comes last. A failover loses
+// both steps after the charge has gone out, and now A comes last. Derived from A, the
+// charge would be a new one. Likewise a deadline that is set again is a new message.
+//
+// So an event is derived from the saga, its start, and how many events like it the
+// saga has made, which the row counts. An early event's step counts when it runs, and
+// a compensation when it is registered. A refund is thus the same event whether it was
+// a compensation or, the second time, comes from Late.
+//
 // # After retention
 //
 // An expired saga loses its data, but keeps its row for as long as the inbox keeps

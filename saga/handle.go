@@ -66,7 +66,12 @@ func (g *Saga[S]) handleEvent(ctx context.Context, tx pgx.Tx, m inbox.Message, p
 }
 
 func (g *Saga[S]) handleDeadline(ctx context.Context, tx pgx.Tx, m inbox.Message, d due) error {
-	row, err := g.store.Lock(ctx, tx, identity.Stored(m.Tenant), identity.Stored(d.ID))
+	m.Tenant = identity.Typed(d.Tenant)
+	row, err := g.store.Lock(ctx, tx, m.Tenant, identity.Stored(d.ID))
+	if err == nil && row == nil {
+		g.log.WarnContext(ctx, "a deadline does nothing, since its saga does not exist: a failover has lost its start, or another consumer has a saga of this name and topic",
+			"saga_id", identity.Stored(d.ID), "tenant", m.Tenant, "deadline", identity.Stored(d.Name))
+	}
 	if err != nil || row == nil || row.Status == sagastore.Expired || row.Status == sagastore.Erased {
 		return g.named(d.ID, err) // No deadline is set, and there is no history to note that in.
 	}
@@ -100,7 +105,7 @@ func (v *visit[S]) event(ctx context.Context, r *route[S], m inbox.Message, valu
 	}
 	switch what := decide(row.Status, roles{start: r.start != nil, step: r.step != nil, late: r.late != nil}); what {
 	case start:
-		row.Status = sagastore.Running
+		row.Status, row.Pending.Sent.Start = sagastore.Running, startDigest(handling.From(ctx).Identity)
 		if err := run(what, r.start); err != nil {
 			return err
 		}
@@ -113,7 +118,7 @@ func (v *visit[S]) event(ctx context.Context, r *route[S], m inbox.Message, valu
 		// More early events must not put off the time at which it counts as stuck.
 		v.change.Step, v.change.Stepped = "start", len(row.Pending.Early) == 0
 		v.note(what, m, nil, "")
-		return keepIn(&row.Pending.Early, m.Type, storedMessage(m))
+		return keepIn(&row.Pending.Early, keptAs(m.Type, m.Tenant, m.Key, m.BizID), storedMessage(m))
 	case unhandled:
 		v.unhandled(ctx, r, m)
 		return nil
@@ -169,7 +174,8 @@ func (v *visit[S]) deadline(ctx context.Context, m inbox.Message, name string) e
 // run calls one of the saga's functions, and leaves its result in the row.
 func (v *visit[S]) run(ctx context.Context, what action, m inbox.Message, deadlineName string, fn func(*Step[S]) error) (err error) {
 	g, row := v.saga, v.row
-	s := &Step[S]{ID: row.ID, Message: m, ctx: g.stepContext(ctx), tx: v.tx, saga: g, row: row}
+	call := g.stepCall(ctx, row, m.Tenant)
+	s := &Step[S]{ID: row.ID, Message: m, ctx: handling.Start(ctx, call), tx: v.tx, saga: g, row: row}
 	if what != start {
 		if s.State, err = g.options.readState(row.Version, row.State); err != nil {
 			return err
@@ -188,6 +194,7 @@ func (v *visit[S]) run(ctx context.Context, what action, m inbox.Message, deadli
 		return fmt.Errorf("its state is %d bytes, over the limit of %d: keep the bulk in a table of your own", len(row.State), maxStateBytes)
 	}
 	row.Version = g.options.Version
+	countSent(&row.Pending.Sent, call)
 
 	var detail string
 	switch {
@@ -208,12 +215,13 @@ func (v *visit[S]) run(ctx context.Context, what action, m inbox.Message, deadli
 	return nil
 }
 
-// stepContext has the saga number its events by itself. An event's derived biz ID
-// includes how many like it the handler has made. That count must not depend on who
-// else listens to the message, since an early event's step runs without them.
-func (g *Saga[S]) stepContext(ctx context.Context) context.Context {
-	call := handling.From(ctx)
-	return handling.Start(ctx, &handling.Call{Consumer: call.Consumer + "\x00" + g.name, Message: call.Message})
+// stepCall has the saga number its events by itself, whoever else listens to the
+// message. They still name the message as their cause.
+func (g *Saga[S]) stepCall(ctx context.Context, row *sagastore.Row, tenant string) *handling.Call {
+	handler := handling.From(ctx)
+	call := &handling.Call{Consumer: handler.Consumer + "\x00" + g.name, Message: handler.Message, Sender: senderOf(row)}
+	call.Tenant = tenant
+	return call
 }
 
 func (v *visit[S]) unhandled(ctx context.Context, r *route[S], m inbox.Message) {

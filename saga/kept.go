@@ -10,8 +10,13 @@ import (
 	"github.com/pgonce/pgonce/internal/sagastore"
 )
 
+// keptAs has the names by which an operator sees a kept event, and an erasure finds it.
+func keptAs(typ, tenant, key, bizID string) sagastore.Kept {
+	return sagastore.Kept{Type: identity.Stored(typ), Tenant: identity.Stored(tenant), Key: identity.Stored(key), BizID: identity.Stored(bizID)}
+}
+
 // keepIn adds an early event or a compensation to those that a saga keeps.
-func keepIn(list *[]sagastore.Kept, typ string, value any) error {
+func keepIn(list *[]sagastore.Kept, named sagastore.Kept, value any) error {
 	body, err := json.Marshal(value)
 	if err != nil {
 		return err
@@ -23,7 +28,8 @@ func keepIn(list *[]sagastore.Kept, typ string, value any) error {
 	if len(*list) >= maxKept || size > maxKeptBytes {
 		return fmt.Errorf("it keeps at most %d early events or compensations, of %d bytes in all: split the process into smaller sagas", maxKept, maxKeptBytes)
 	}
-	*list = append(*list, sagastore.Kept{Type: identity.Stored(typ), Body: body})
+	named.Body = body
+	*list = append(*list, named)
 	return nil
 }
 
@@ -63,7 +69,7 @@ func storedMessage(m inbox.Message) *earlyMessage {
 func restoredMessage(body []byte) (inbox.Message, error) {
 	var e earlyMessage
 	err := json.Unmarshal(body, &e)
-	m := inbox.Message{Payload: e.Payload, Headers: map[string]string{}, Attempt: 1}
+	m := inbox.Message{Payload: e.Payload, Headers: map[string]string{}, Attempt: 1, Try: 1}
 	for stored, text := range e.texts(&m) {
 		*text = string(*stored)
 	}

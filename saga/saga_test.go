@@ -334,3 +334,32 @@ func TestAnyTextSurvivesAnySession(t *testing.T) {
 		})
 	}
 }
+
+func TestASagaTakesNoTombstoneFromAHandler(t *testing.T) {
+	t.Parallel()
+	for _, others := range []string{"ignored", "handled"} {
+		a := newAgency(t)
+		in := a.inbox(inbox.Config{})
+		var got []string
+		inbox.Handle(in, planned.Type(), inbox.JSON[*note], func(_ context.Context, _ pgx.Tx, _ inbox.Message, n *note) error {
+			got = append(got, fmt.Sprint(n))
+			return nil
+		})
+		for _, name := range []string{"trip", "insurance"} {
+			saga.Start(saga.New[trip](in, a.box, name), planned, func(*step, note) error { return nil })
+		}
+		want := []string{"<nil>"}
+		if others == "ignored" {
+			in.Ignore(inbox.Tombstone)
+		} else {
+			want = append(want, others)
+			inbox.Handle(in, inbox.Tombstone, inbox.Raw, func(context.Context, pgx.Tx, inbox.Message, []byte) error {
+				got = append(got, others)
+				return nil
+			})
+		}
+		a.Start(in, "trips")
+		a.apply(planned, "rome", "", func(e *outbox.Event) { e.Tombstone, e.Payload = true, nil })
+		assert.Equal(t, want, got)
+	}
+}

@@ -63,7 +63,10 @@ func (s *Step[S]) check(err error) error {
 // "after" and the event's type. It does not limit which events the saga takes.
 func (s *Step[S]) Await(what string) { s.awaits = safe.Text(what, maxNoteBytes) }
 
-// Send enqueues an event. If the step runs again, it is the same event: see [event.Kind.Event].
+// Send enqueues an event. If a failover loses the step, and this step or another
+// sends the event again, its consumers skip it: without [event.Options.OncePer], its
+// biz ID says that it is this saga's first, second or later one of its type and key.
+// So give OncePer to events that share those, and whose steps may come in any order.
 func Send[S, E any](s *Step[S], kind event.Kind[E], value E, options ...event.SendOption) error {
 	e, err := kind.Event(s.ctx, value, options...)
 	if err == nil {
@@ -89,7 +92,7 @@ func Compensate[S, E any](s *Step[S], kind event.Kind[E], value E, options ...ev
 		err = s.saga.box.Check(e)
 	}
 	if err == nil {
-		err = keepIn(&s.row.Pending.Compensations, e.Type, e)
+		err = keepIn(&s.row.Pending.Compensations, keptAs(e.Type, e.Tenant, cmp.Or(e.Key, e.BizID), e.BizID), e)
 	}
 	_ = s.check(err)
 }
@@ -106,7 +109,7 @@ func (s *Step[S]) Deadline(name string, after time.Duration) {
 	after = max(after, time.Microsecond)
 	d := sagastore.Deadline{Name: name, Occurrence: name + "/" + rand.Text(), DueAt: s.row.Now.Add(after)}
 	s.row.Pending.Deadlines = append(s.row.Pending.Deadlines, d)
-	e, err := outbox.JSON(s.deadlineEvent(d), due{ID: s.row.ID, Name: name})
+	e, err := outbox.JSON(s.deadlineEvent(d), due{ID: s.row.ID, Name: name, Tenant: s.row.Tenant})
 	if e.Delay = after; err == nil {
 		_, err = s.saga.box.EnqueueQueued(s.ctx, s.tx, e)
 	}
@@ -135,6 +138,8 @@ func (s *Step[S]) cancel(d sagastore.Deadline) {
 type due struct {
 	ID   string `json:"id"`
 	Name string `json:"deadline"`
+	// Tenant is the saga's. The outbox's OnEnqueue may give the event itself another.
+	Tenant string `json:"tenant,omitempty"`
 }
 
 func (s *Step[S]) deadlineEvent(d sagastore.Deadline) outbox.Event {

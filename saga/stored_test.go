@@ -3,6 +3,7 @@ package saga_test
 import (
 	"encoding/json"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
+	"github.com/pgonce/pgonce/outbox"
 	"github.com/pgonce/pgonce/saga"
 )
 
@@ -159,4 +161,72 @@ func TestEraseReachesStateHistoryAndKeptEvents(t *testing.T) {
 	require.NoError(t, a.Advance(2*time.Hour))
 	a.enqueue(paid, "rome", "")
 	require.ErrorContains(t, a.Settle(), "it has ended and is erased")
+}
+
+func TestEraseFindsKeptEventsAndNamesTheHistoriesThatItCannotSearch(t *testing.T) {
+	t.Parallel()
+	a := newAgency(t)
+	a.Start(a.with(func(g *saga.Saga[trip]) {
+		saga.Start(g, planned, func(s *step, n note) error {
+			saga.Compensate(s, command, note{Trip: n.Text})
+			return nil
+		})
+		saga.On(g, paid, func(s *step, _ note) error { return s.Finish() })
+		saga.FindBy(g, booked, func(n note) (string, bool) { return n.Text, true })
+	}), topics...)
+	a.enqueue(planned, "compensates", "ann")
+	a.enqueue(planned, "of another tenant", "ann", ofTenant("acme"))
+	a.enqueue(booked, "ann", "early by key")
+	a.enqueue(booked, "bob", "early by biz ID", func(e *outbox.Event) { e.BizID = "booking-7" })
+	a.enqueue(planned, "long", "bob")
+	a.apply(planned, "long and ended", "bob")
+	a.apply(paid, "long and ended", "")
+	a.exec(`UPDATE {schema}.saga SET history = '{}' WHERE id LIKE 'early%' OR id LIKE 'long%'`) // as if dropped
+
+	for _, c := range []struct {
+		request           admin.EraseOptions
+		sagas, unsearched int
+	}{
+		{admin.EraseOptions{BizID: "booking-7"}, 1, 3}, {admin.EraseOptions{Key: "ann", DryRun: true}, 2, 2}, {admin.EraseOptions{Key: "ann"}, 2, 2},
+	} {
+		c.request.By, c.request.Reason, c.request.Discard = "test", "asked", true
+		report, err := a.admin.Erase(t.Context(), c.request)
+		require.NoError(t, err)
+		assert.EqualValues(t, c.sagas, report.OpenSagas)
+		named := strings.Join(report.OutOfReach, "\n")
+		assert.Equal(t, c.unsearched, strings.Count(named, "dropped entries"))
+		assert.Contains(t, named, `saga trip "long and ended"`)
+	}
+	assert.Equal(t, []string{"long", "long and ended", "of another tenant"}, a.texts(`SELECT id FROM {schema}.saga WHERE status <> 'erased' ORDER BY id`))
+}
+
+func TestEraseTakesWhatAStepSendsMeanwhile(t *testing.T) {
+	t.Parallel()
+	a := newAgency(t)
+	stepping, goOn := make(chan uint32, 1), make(chan struct{})
+	source := a.run(a.with(func(g *saga.Saga[trip]) {
+		saga.Start(g, planned, func(*step, note) error { return nil })
+		saga.On(g, booked, func(s *step, _ note) error {
+			var pid uint32
+			assert.NoError(t, s.Tx().QueryRow(s.Context(), `SELECT pg_backend_pid()`).Scan(&pid))
+			stepping <- pid
+			select {
+			case <-goOn:
+			case <-t.Context().Done():
+			}
+			return saga.Send(s, command, note{s.ID, "secret"})
+		})
+	}))
+	require.NoError(t, <-source.give(planned, "ann", ""))
+	stepped, erased := source.give(booked, "ann", ""), make(chan error, 1)
+	blocked := fmt.Sprintf(`SELECT pid::text FROM pg_stat_activity WHERE %d = ANY (pg_blocking_pids(pid))`, <-stepping)
+	go func() {
+		_, err := a.admin.Erase(t.Context(), admin.EraseOptions{Key: "ann", By: "test", Reason: "asked", Discard: true})
+		erased <- err
+	}()
+	testenv.Eventually(t, "the erasure to wait for the step", func() bool { return len(a.texts(blocked)) > 0 })
+	close(goOn)
+	require.NoError(t, <-stepped)
+	require.NoError(t, <-erased)
+	assert.Empty(t, a.commands())
 }

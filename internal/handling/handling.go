@@ -5,6 +5,7 @@ package handling
 
 import (
 	"context"
+	"maps"
 	"sync"
 
 	"github.com/pgonce/pgonce/internal/identity"
@@ -30,6 +31,10 @@ type Call struct {
 	// BeforeCommit says that this is an effect's call. Its commit has a Call of
 	// its own, which counts from 0 again.
 	BeforeCommit bool
+	// Sender is set in a saga's step, whose events are derived from the saga and not
+	// from the message. It is given a name for Next, and returns the saga's identity
+	// and how many such events its earlier steps have made, unless it does not know.
+	Sender func(name string) (saga identity.Parts, earlier int, known bool)
 
 	mu     sync.Mutex
 	counts map[string]int
@@ -46,6 +51,13 @@ func (c *Call) Next(name string) int {
 	}
 	c.counts[name]++
 	return c.counts[name] - 1
+}
+
+// Counts returns how often Next has been called with each name.
+func (c *Call) Counts() map[string]int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return maps.Clone(c.counts)
 }
 
 // callOf returns the same Call each time that a handler names m, so that Next goes on counting.

@@ -39,13 +39,24 @@ type Row struct {
 	Now time.Time
 }
 
-// Pending is what a saga has yet to deal with.
+// Pending is what a saga has yet to deal with, and what it needs for its next events.
 type Pending struct {
 	Deadlines []Deadline `json:"deadlines,omitempty"`
 	// Compensations are in the order in which they were registered.
 	Compensations []Kept `json:"compensations,omitempty"`
 	// Early has the events that came before the start, oldest first.
 	Early []Kept `json:"early,omitempty"`
+	Sent  Sent   `json:"sent,omitzero"`
+}
+
+// Sent is what the identities of a saga's events are derived from. It outlasts the end, for late events.
+type Sent struct {
+	// Start is a digest of the identity of the event that started the saga.
+	Start string `json:"start"`
+	// Counts says how many events of each sort the saga has made, by a checksum of what they have alike.
+	Counts map[uint32]int `json:"counts,omitempty"`
+	// Full says that Counts takes no more sorts. Any other is derived from its step's message.
+	Full bool `json:"full,omitempty"`
 }
 
 // Deadline is one that is set.
@@ -59,8 +70,12 @@ type Deadline struct {
 
 // Kept is an event that is kept for later. Only package saga reads its body.
 type Kept struct {
-	Type string          `json:"type"`
-	Body json.RawMessage `json:"body"`
+	Type string `json:"type"`
+	// Tenant, Key and BizID are in stored form, for an erasure to find.
+	Tenant string          `json:"tenant"`
+	Key    string          `json:"key"`
+	BizID  string          `json:"biz_id"`
+	Body   json.RawMessage `json:"body"`
 }
 
 // Entry is a line of a history. Package admin documents it as SagaEntry, and

@@ -142,8 +142,8 @@ type Change struct {
 func (s *Store) Save(ctx context.Context, tx pgx.Tx, r *Row, c Change) error {
 	history, err := arrayOf(c.History)
 	var pending []byte
-	if p := &r.Pending; err == nil && len(p.Deadlines)+len(p.Compensations)+len(p.Early) > 0 {
-		pending, err = json.Marshal(p)
+	if err == nil {
+		pending, err = json.Marshal(&r.Pending)
 	}
 	if err != nil {
 		return err

@@ -2,7 +2,11 @@
 // payments. Start with saga.go. Each service could have a database of its own.
 package shop
 
-import "github.com/pgonce/pgonce/event"
+import (
+	"fmt"
+
+	"github.com/pgonce/pgonce/event"
+)
 
 // The topics. Each service reads one, and orders also reads the replies.
 const (
@@ -23,6 +27,14 @@ type Order struct {
 	Address  string `json:"address"`
 	// Refusal says why a service has refused.
 	Refusal string `json:"refusal,omitempty"`
+}
+
+// Validate runs when an event is enqueued, and again before it is handled.
+func (o Order) Validate() error {
+	if o.Quantity < 1 || o.Cents < 1 {
+		return fmt.Errorf("the quantity is %d and the price is %d cents: both must be at least 1", o.Quantity, o.Cents)
+	}
+	return nil
 }
 
 // Every event has the order's ID as its key, by which the saga is found. A command

@@ -2,6 +2,7 @@ package shop
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -30,7 +31,12 @@ func Payments(in *inbox.Inbox, box *outbox.Outbox, transfer Transfer) {
 			return err
 		})
 	event.Effect(in, refundCard, func(ctx context.Context, m inbox.Message, o Order) (bool, error) {
-		return transfer(ctx, m.IdempotencyKey("payments/refund"), o, -o.Cents)
+		accepted, err := transfer(ctx, m.IdempotencyKey("payments/refund"), o, -o.Cents)
+		if err == nil && !accepted {
+			// The saga has ended and waits for no reply, so the refund is parked for a person to see.
+			err = inbox.Permanent(errors.New("the provider has refused the refund: pay it back another way, then discard this message"))
+		}
+		return accepted, err
 	}, nil)
 }
 

@@ -1,6 +1,7 @@
 package shop_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -116,4 +117,24 @@ func TestAReservationAndAParcelAfterTheTimeoutAreUndone(t *testing.T) {
 	s.Enqueued(outbox.Event{Type: "parcel.recall"})
 	s.Enqueued(outbox.Event{Type: "stock.release", Key: "late reservation"})
 	s.requireBalanced(map[string]int{"cancelled: timed out": 2})
+}
+
+func TestARefusedRefundIsParked(t *testing.T) {
+	t.Parallel()
+	s := newServices(t)
+	payments := s.inbox("payments")
+	shop.Payments(payments, s.box, func(_ context.Context, _ string, _ shop.Order, cents int) (bool, error) { return cents > 0, nil })
+	s.Start(payments, shop.PaymentsTopic)
+	s.Start(s.warehouse(), shop.WarehouseTopic)
+	s.place(shop.Order{ID: "no address", Quantity: 2})
+	require.ErrorContains(t, s.Settle(), "is parked: the provider has refused the refund")
+}
+
+func TestAnOrderNeedsAQuantityAndAPrice(t *testing.T) {
+	t.Parallel()
+	s := newServices(t)
+	for _, o := range []shop.Order{{ID: "1", Quantity: -1, Cents: 100}, {ID: "2", Quantity: 1, Cents: -100}, {ID: "3"}} {
+		err := pgx.BeginFunc(t.Context(), s.pool, func(tx pgx.Tx) error { return shop.Place(t.Context(), tx, s.box, o) })
+		require.ErrorContains(t, err, "must be at least 1")
+	}
 }
