@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -37,8 +38,8 @@ func (e *Endpoint) judge(response *http.Response, body []byte) error {
 		return errors.New(text + ": redirects are not followed, so give the final URL")
 	}
 	// Error pages often repeat the request, in any encoding. So where that has a secret, none is quoted.
-	if quote := strings.Join(strings.Fields(string(body)), " "); quote != "" && !e.hasCredentials {
-		text += ": " + safe.Text(e.censor.Replace(quote), maxQuotedBytes)
+	if quote := strings.Join(strings.Fields(e.censor.Replace(string(body))), " "); quote != "" && !e.hasCredentials {
+		text += ": " + safe.Text(quote, maxQuotedBytes)
 	}
 	err := errors.New(text)
 	switch status {
@@ -95,15 +96,23 @@ func (e callError) Error() string { return e.text }
 // Is takes the place of Unwrap, which would hand out the cause with its quotations.
 func (e callError) Is(target error) bool { return errors.Is(e.cause, target) }
 
-// newCensor hides the signing keys, which the receiver knows too, and the long parts
-// of the URL's path, which is where some services put their token.
+// newCensor hides the signing keys, which the receiver knows too, and the URL's path,
+// which is where some services put their token. It goes by the path's parts, since a proxy
+// may strip the first and JSON may escape the slashes. A short part could be an ordinary
+// word, so it is hidden only after a slash.
 func newCensor(u *url.URL, keys [][]byte) *strings.Replacer {
 	const shortestToken = 12
 	var pairs []string
 	for _, key := range keys {
 		pairs = append(pairs, base64.RawStdEncoding.EncodeToString(key), "***")
 	}
-	for part := range strings.SplitSeq(u.Path+"/"+u.EscapedPath(), "/") {
+	parts := strings.FieldsFunc(u.Path+"/"+u.EscapedPath(), func(r rune) bool { return r == '/' })
+	// The first match wins, and one part may begin with another.
+	slices.SortFunc(parts, func(a, b string) int { return len(b) - len(a) })
+	for _, part := range parts {
+		for _, slash := range []string{"/", "%2F", "%2f", "&#x2F;", "&#47;"} {
+			pairs = append(pairs, slash+part, "/***")
+		}
 		if len(part) >= shortestToken {
 			pairs = append(pairs, part, "***")
 		}

@@ -265,6 +265,20 @@ func TestNoErrorShowsASecret(t *testing.T) {
 	}
 }
 
+func TestNoErrorShowsAShortTokenInThePath(t *testing.T) {
+	t.Parallel()
+	address := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		path := r.URL.Path
+		forms := []string{path, r.RequestURI, strings.TrimPrefix(path, "/hook"), strings.ReplaceAll(path, "/", `\/`), url.PathEscape(path)}
+		http.Error(w, "no hook: Cannot POST "+strings.Join(forms, " "), http.StatusNotFound)
+	})
+	for _, path := range []string{"/hook/s3cr3t", "/hook/s3cr3t/", "/hook/hooks3cr3t", "/hook/a%20%20s3cr3t"} {
+		err := endpoint(t, address+path, Config{}).Post(t.Context(), order())
+		require.ErrorContains(t, err, "no hook: Cannot POST /***/***", path)
+		require.NotContains(t, err.Error(), "s3cr3t", path)
+	}
+}
+
 func TestCredentialsReachTheReceiver(t *testing.T) {
 	t.Parallel()
 	got := make(chan string, 1)
