@@ -30,6 +30,12 @@ const (
 // of rollbacks can take them all away.
 const auditStep = 20_011
 
+// In a group only a few long searches run at a time, and a term publishes nothing before
+// its search. Most are short, so each gets shortSearch before it must queue with the long ones.
+const shortSearch = 50 * time.Millisecond
+
+var errLongSearch = errors.New("the search for skipped events is a long one")
+
 // A plan for min or max that was made while the outbox was empty would read all of it.
 const historyIsSmallerSQL = `
 	SELECT mark, coalesce(mark - (SELECT position FROM {schema}.outbox ORDER BY position LIMIT 1)
@@ -67,14 +73,22 @@ func (s *Store) FaultySequences(ctx context.Context) (names string, err error) {
 // HasSkipped reports whether a reset sequence has put events below the stored cursor.
 func (s *Store) HasSkipped(ctx context.Context) (skipped bool, err error) {
 	err = s.outwaitLocks(ctx, statementTimeout, func() (err error) {
-		skipped, err = s.searchSkipped(ctx)
+		if skipped, err = s.searchSkipped(ctx, s.group != nil); errors.Is(err, errLongSearch) {
+			skipped, err = s.searchSkipped(ctx, false)
+		}
 		return err
 	})
 	return skipped, err
 }
 
-func (s *Store) searchSkipped(ctx context.Context) (skipped bool, err error) {
-	done, err := s.takeAuditTurn(ctx)
+// searchSkipped searches once. With onlyIfShort it waits for no other outbox's long
+// search, but fails with errLongSearch at the first step that ends after shortSearch.
+func (s *Store) searchSkipped(ctx context.Context, onlyIfShort bool) (skipped bool, err error) {
+	takeTurn := s.takeAuditTurn
+	if onlyIfShort {
+		takeTurn = s.takeTurn
+	}
+	done, err := takeTurn(ctx)
 	if err != nil {
 		return false, err
 	}
@@ -88,7 +102,10 @@ func (s *Store) searchSkipped(ctx context.Context) (skipped bool, err error) {
 		if err := s.beginSearch(ctx, tx); err != nil {
 			return err
 		}
-		for !skipped {
+		for began := time.Now(); !skipped; {
+			if onlyIfShort && time.Since(began) > shortSearch {
+				return errLongSearch
+			}
 			silence.Reset(auditStepTimeout)
 			if err := tx.QueryRow(ctx, nextAuditStepSQL, pgx.QueryExecModeExec).Scan(&skipped); errors.Is(err, pgx.ErrNoRows) {
 				break

@@ -30,7 +30,7 @@ func (s *Store) takeTurn(ctx context.Context) (done func(), err error) {
 	return enter(ctx, s.connections, s.group.connections)
 }
 
-// takeAuditTurn is takeTurn for the audit, which may keep its connection for long.
+// takeAuditTurn is takeTurn for an audit that has proved long. Such ones get only half of the connections.
 func (s *Store) takeAuditTurn(ctx context.Context) (done func(), err error) {
 	if s.group == nil {
 		return func() {}, nil
