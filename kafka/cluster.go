@@ -9,12 +9,17 @@ import (
 	"time"
 
 	"github.com/IBM/sarama"
+
+	"github.com/pgonce/pgonce/internal/pace"
 )
 
 const (
 	// A broker serves a connection's requests one by one. With several, a topic
 	// that waits for its replicas does not hold up the others.
 	connsPerBroker = 8
+	// One outbox has at most two calls for a topic and a broker. A fleet has that for each
+	// of its outboxes, so without connsPerTopic one slow topic would take every connection.
+	connsPerTopic = connsPerBroker / 2
 	// Brokers and load balancers drop idle connections, some without a word.
 	maxIdle = time.Minute
 	// slowMetadata is how long a broker whose host may be gone keeps the next from being asked.
@@ -22,6 +27,8 @@ const (
 	// longestQueue bounds the wait for one of a broker's connections to be free.
 	longestQueue = 30 * time.Second
 )
+
+var errTopicBusy = fmt.Errorf("all %d connections that one topic may have were in use for %s", connsPerTopic, longestQueue)
 
 // cluster makes single requests that a context can interrupt, which sarama's
 // Client cannot. Each has a connection to itself, so cutting it harms no other.
@@ -41,6 +48,8 @@ type cluster struct {
 type pool struct {
 	sizer *requestSizer
 	slots chan struct{}
+	// topics are the places that a produce request takes before it waits for a slot.
+	topics *pace.Shares
 	// cluster.mu guards the rest.
 	idle     []*conn
 	answered time.Time
@@ -72,7 +81,7 @@ func (c *cluster) pool(addr string) *pool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.pools[addr] == nil {
-		c.pools[addr] = &pool{sizer: newRequestSizer(), slots: make(chan struct{}, connsPerBroker)}
+		c.pools[addr] = &pool{sizer: newRequestSizer(), slots: make(chan struct{}, connsPerBroker), topics: pace.NewShares(connsPerTopic)}
 	}
 	return c.pools[addr]
 }
@@ -102,6 +111,19 @@ func (c *cluster) call(ctx context.Context, addr string, maxSilence time.Duratio
 		return errClosed
 	}
 	return fmt.Errorf("broker %s: %w", addr, explain(err))
+}
+
+// callForTopic is call, within a topic's share of the broker's connections.
+func (c *cluster) callForTopic(ctx context.Context, addr, topic string, maxSilence time.Duration, request func(*conn) error) error {
+	// Closing the cluster ends the calls that have the places, and so this wait too.
+	waiting, cancel := context.WithTimeoutCause(ctx, longestQueue, errTopicBusy)
+	defer cancel()
+	release, err := c.pool(addr).topics.Take(waiting, topic)
+	if err != nil {
+		return fmt.Errorf("broker %s: %w", addr, explain(err))
+	}
+	defer release()
+	return c.call(ctx, addr, maxSilence, request)
 }
 
 func (c *cluster) use(ctx context.Context, p *pool, addr string, maxSilence time.Duration, request func(*conn) error) error {

@@ -79,7 +79,7 @@ func (s *brokerCall) sendNext(ctx context.Context) error {
 		response *sarama.ProduceResponse
 		began    time.Time
 	)
-	err = s.cluster.call(ctx, s.addr, silenceAllowed(size, budget), func(c *conn) (err error) {
+	err = s.cluster.callForTopic(ctx, s.addr, s.topic, silenceAllowed(size, budget), func(c *conn) (err error) {
 		began = time.Now()
 		if response, err = c.broker.Produce(request); err == nil {
 			c.mutedUntil = time.Now().Add(response.ThrottleTime)

@@ -12,13 +12,16 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pgonce/pgonce/internal/detach"
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/relay"
 )
 
 const (
 	// maxChannels stays under the 128 that some hosted servers allow a connection.
-	maxChannels    = 100
-	confirmTimeout = 30 * time.Second
+	maxChannels = 120
+	// channelsPerTopic leaves some to the other topics while a queue withholds its confirms.
+	channelsPerTopic = 100
+	confirmTimeout   = 30 * time.Second
 	// frameReserve is room in a header frame for all but the metadata and the UUID.
 	frameReserve = 160
 	// tombstoneHeader marks an empty body as a nil payload, which AMQP has no word for.
@@ -39,6 +42,8 @@ type Publisher struct {
 	// channels are those that no call is using. A call has one to itself, so a
 	// returned message or an error on it is that call's. Whoever takes a nil opens one.
 	channels chan *channel
+	// topics are the places that a call takes before it waits for a channel.
+	topics *pace.Shares
 
 	mu   sync.Mutex
 	conn *amqp.Connection
@@ -58,7 +63,7 @@ func NewPublisher(config Config) (*Publisher, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Publisher{config: config, channels: make(chan *channel, maxChannels)}
+	p := &Publisher{config: config, channels: make(chan *channel, maxChannels), topics: pace.NewShares(channelsPerTopic)}
 	p.open, p.close = context.WithCancel(context.Background())
 	for range maxChannels {
 		p.channels <- nil
@@ -74,7 +79,7 @@ func NewPublisher(config Config) (*Publisher, error) {
 // never take the message, as when it is too large.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	for _, m := range messages {
-		if err := p.onChannel(m.Context(), func(ch *channel) error { return ch.send(topic, m) }); err != nil {
+		if err := p.onChannel(m.Context(), topic, func(ch *channel) error { return ch.send(topic, m) }); err != nil {
 			return fmt.Errorf("publish to exchange %q: %w", topic, err)
 		}
 	}
@@ -84,26 +89,32 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 // Ping returns nil if the server answers, and connects if need be.
 func (p *Publisher) Ping(ctx context.Context) error {
 	// Setting a prefetch takes a round trip, needs no permission and means nothing to a publisher.
-	if err := p.onChannel(ctx, func(ch *channel) error { return ch.Qos(0, 0, false) }); err != nil {
+	if err := p.onChannel(ctx, "", func(ch *channel) error { return ch.Qos(0, 0, false) }); err != nil {
 		return fmt.Errorf("reach %v: %w", p.config, err)
 	}
 	return nil
 }
 
-// onChannel calls use with a channel that no other call has.
-func (p *Publisher) onChannel(ctx context.Context, use func(*channel) error) error {
+// onChannel calls use with a channel that no other call has, from a topic's share of them.
+func (p *Publisher) onChannel(ctx context.Context, topic string, use func(*channel) error) error {
 	ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
 	defer cancel()
+	release, err := p.topics.Take(ctx, topic)
+	if err != nil {
+		return err
+	}
 	var ch *channel
 	select {
 	case ch = <-p.channels:
 	case <-ctx.Done():
+		release()
 		return ctx.Err()
 	}
 	// The client's calls take no notice of a context. One that outlasts ctx keeps its
-	// channel until it ends, so at most maxChannels calls wait for a blocked server.
-	_, err := detach.Call(ctx, 0, func() (_ struct{}, err error) {
-		defer func() { p.channels <- ch }()
+	// channel and its place until it ends. So at most maxChannels calls wait for a blocked
+	// server, and retries add no messages to a blocked queue beyond channelsPerTopic.
+	_, err = detach.Call(ctx, 0, func() (_ struct{}, err error) {
+		defer func() { p.channels <- ch; release() }()
 		if ch == nil || ch.IsClosed() {
 			ch, err = p.openChannel()
 		}

@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -51,4 +52,47 @@ func TestOrderedWhenAnAnswerComesAsTheTermEnds(t *testing.T) {
 	s.window.Add(follow.Batch{Events: unsent})
 	failed := &part{lane: &lane{}, outcome: outcome{unsent: unsent, err: ctx.Err()}}
 	require.ErrorIs(t, s.settleCall(ctx, &call{parts: []*part{failed}}), context.Canceled)
+}
+
+// hanging is a plain publisher whose calls for any topic but "sound" last until end is closed.
+type hanging struct {
+	message.Publisher
+	end   chan struct{}
+	calls atomic.Int64
+}
+
+func (h *hanging) Publish(topic string, _ ...*message.Message) error {
+	if topic != "sound" {
+		h.calls.Add(1)
+		<-h.end
+	}
+	return nil
+}
+
+func TestOutboxesShareTheLimitOnCallsThatHang(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		publisher := &hanging{end: make(chan struct{})}
+		defer close(publisher.end)
+		newRelay, err := relayMaker(publisher, Config{})
+		require.NoError(t, err)
+		var batch []*message.Message
+		for i := range keysAtOnce {
+			batch = append(batch, &message.Message{Metadata: message.Metadata{"ce_partitionkey": fmt.Sprint(i)}})
+		}
+		publish := func(topic string) error {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			return newRelay().publish(ctx, topic, batch)[0]
+		}
+		for range maxCalls / keysAtOnce {
+			require.Error(t, publish("stuck"))
+		}
+		require.EqualValues(t, maxCalls/2, publisher.calls.Load())
+		require.NoError(t, publish("sound"))
+		for i := range maxCalls / keysAtOnce {
+			require.Error(t, publish(fmt.Sprint("stuck", i)))
+		}
+		require.EqualValues(t, maxCalls, publisher.calls.Load())
+	})
 }

@@ -110,7 +110,7 @@ func New(pool *pgxpool.Pool, publisher message.Publisher, cfg Config) (*Relay, e
 }
 
 // relayMaker checks what of cfg is not about the schema. The relays that its result
-// returns have one name, and no store yet.
+// returns have one name, one limit on the publisher's calls, and no store yet.
 func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) {
 	lease := cmp.Or(cfg.Lease, defaultLease)
 	if lease < minLease || lease > maxLease {
@@ -128,9 +128,10 @@ func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) 
 	// The suffix keeps two relays of one name apart.
 	holder := safe.Text(cmp.Or(cfg.Name, host, "relay"), 200) + "/" + rand.Text()[:8]
 	cluster, _ := publisher.(ClusterPublisher)
+	publish := publishThrough(publisher)
 	return func() *Relay {
 		return &Relay{
-			publish:   publishThrough(publisher),
+			publish:   publish,
 			cluster:   cluster,
 			holder:    holder,
 			leaseTime: lease,

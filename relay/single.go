@@ -9,13 +9,15 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgonce/pgonce/internal/detach"
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
 const (
 	// keysAtOnce is how many keys of one batch a plain publisher gets at a time.
 	keysAtOnce = 256
-	// maxCalls bounds its calls over all topics, those that hang included.
+	// maxCalls bounds its calls over all topics and outboxes, those that hang included.
+	// One topic gets half of them.
 	maxCalls = 4096
 )
 
@@ -25,13 +27,14 @@ func publishThrough(publisher message.Publisher) publishFunc {
 	if batcher, ok := publisher.(BatchPublisher); ok {
 		return batcher.PublishBatch
 	}
-	return oneByOne{publisher, make(chan struct{}, maxCalls)}.publishBatch
+	return oneByOne{publisher, make(chan struct{}, maxCalls), pace.NewShares(maxCalls / 2)}.publishBatch
 }
 
 // oneByOne keeps BatchPublisher's contract with a plain Watermill publisher.
 type oneByOne struct {
 	publisher message.Publisher
 	calls     chan struct{}
+	topics    *pace.Shares
 }
 
 // publishBatch does not wait for a call that outlasts ctx, since Publish takes
@@ -91,6 +94,11 @@ func (p oneByOne) publishBatch(ctx context.Context, topic string, messages []*me
 }
 
 func (p oneByOne) publishOne(ctx context.Context, topic string, bare *message.Message) error {
+	release, err := p.topics.Take(ctx, topic)
+	if err != nil {
+		return err
+	}
+	defer release()
 	select {
 	case p.calls <- struct{}{}:
 		defer func() { <-p.calls }()
