@@ -20,21 +20,27 @@ type checkpointer struct {
 }
 
 // run keeps the lease until stop is closed. A write in flight goes on under
-// ctx, so that the stored revision is known at the handover.
-func (c *checkpointer) run(ctx context.Context, stop <-chan struct{}) error {
+// ctx, so that the stored revision is known at the handover. ending is closed
+// when the term begins to drain.
+func (c *checkpointer) run(ctx context.Context, ending, stop <-chan struct{}) error {
 	renew := time.NewTicker(c.leaseTime / 6)
 	defer renew.Stop()
 	// In a fleet the looks renew the lease. A checkpoint is then needed only where one
 	// shows something else than was stored, to find out whether the term is over.
-	var looked <-chan struct{}
+	var looked, looksEnd <-chan struct{}
 	if c.cues != nil {
 		renew.Stop()
-		looked = c.cues.checkpoint
+		looked, looksEnd = c.cues.checkpoint, ending
 	}
 	for next := time.Now(); ; {
 		select {
 		case <-stop:
 			return nil
+		case <-looksEnd:
+			// A fleet that shuts down takes no more looks, and the drain may outlast the lease.
+			looksEnd = nil
+			renew.Reset(c.leaseTime / 6)
+			continue
 		case <-renew.C:
 		case <-looked:
 			if c.lease.Fits(*c.cues.last.Load()) {

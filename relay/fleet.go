@@ -33,6 +33,7 @@ type Fleet struct {
 	leaseTime time.Duration
 	log       *slog.Logger
 	brokers   *sharedPings // nil unless the publisher is a ClusterPublisher
+	pinger    pinger       // nil unless the publisher is one
 	// newRelay returns the relay of one of a shard's outboxes.
 	newRelay func(*shard, schema.Name) *Relay
 
@@ -44,7 +45,8 @@ type Fleet struct {
 // databases has a pool, of four connections or more, under the name that logs and
 // metrics are to use. Each of schemas is a name in which * stands for any text, such
 // as "tenant_*". Config.Schema must be empty. The publisher is as for [New], and is
-// called by several outboxes at once, also for one topic.
+// called by several outboxes at once, also for one topic. If it has a method
+// Ping(context.Context) error, the fleet asks others for outboxes only while that passes.
 func NewFleet(databases map[string]*pgxpool.Pool, schemas []string, publisher message.Publisher, cfg Config) (*Fleet, error) {
 	patterns, err := schema.ParsePatterns(schemas)
 	switch {
@@ -61,6 +63,7 @@ func NewFleet(databases map[string]*pgxpool.Pool, schemas []string, publisher me
 	}
 	model := newRelay()
 	f := &Fleet{patterns: patterns, holder: model.holder, leaseTime: model.leaseTime, log: model.log}
+	f.pinger, _ = publisher.(pinger)
 	if model.cluster != nil {
 		f.brokers = &sharedPings{ClusterPublisher: model.cluster, pinging: make(chan struct{}, 1)}
 	}
@@ -156,8 +159,9 @@ func (f *Fleet) Active() (n int) {
 }
 
 // Ready returns nil while the fleet publishes or stands by for at least one outbox,
-// or while no database has any. So one tenant's trouble, which the log and package
-// admin report, does not take a relay away from the others.
+// or while no database has any, not even one that is forbidden or not migrated. So one
+// tenant's trouble, which the log and package admin report, does not take a relay away
+// from the others.
 func (f *Fleet) Ready() error {
 	var first error
 	for _, s := range f.shards {
@@ -167,6 +171,9 @@ func (f *Fleet) Ready() error {
 		}
 		if !s.started.Load() {
 			first = cmp.Or(first, errStarting)
+		}
+		if err := s.unusable.Err(); err != nil {
+			first = cmp.Or(first, fmt.Errorf("relay: database %s: %w", s.name, err))
 		}
 		for _, m := range s.currentMembers() {
 			err := m.Ready()

@@ -32,12 +32,32 @@ func (f *Fleet) balance(ctx context.Context) {
 		}
 	}
 	wanted := outboxesToAskFor(f.holder, holders)
-	if len(wanted) > 0 && f.brokers != nil && !f.brokers.allAnswer(ctx) {
-		return // It would only lose them again, to a relay that reaches more.
+	if len(wanted) > 0 && !f.reachesBrokers(ctx) {
+		return // It would take outboxes that work, and could not publish them.
 	}
 	for _, i := range wanted {
 		members[i].wanted.Store(true)
 	}
+}
+
+// pinger is a publisher that can tell whether its broker answers.
+type pinger interface {
+	Ping(ctx context.Context) error
+}
+
+// reachesBrokers reports whether all brokers answer, as far as the publisher can tell.
+func (f *Fleet) reachesBrokers(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	if f.brokers == nil {
+		return f.pinger == nil || f.pinger.Ping(ctx) == nil
+	}
+	for _, err := range f.brokers.PingBrokers(ctx) {
+		if err != nil {
+			return false
+		}
+	}
+	return true
 }
 
 // fleetOf returns a holder's name without the shard's number.
@@ -97,15 +117,4 @@ func (p *sharedPings) PingBrokers(ctx context.Context) map[string]error {
 		p.answers, p.expires = answers, time.Now().Add(pingShared)
 	}
 	return p.answers
-}
-
-func (p *sharedPings) allAnswer(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
-	defer cancel()
-	for _, err := range p.PingBrokers(ctx) {
-		if err != nil {
-			return false
-		}
-	}
-	return true
 }

@@ -42,6 +42,8 @@ type shard struct {
 	members atomic.Pointer[[]*member]
 	started atomic.Bool
 	trouble pace.Trouble
+	// unusable says why an outbox of the last listing got no member, if any did not.
+	unusable pace.Trouble
 	// said has the warnings that the last listing gave rise to, so that each is logged once.
 	said map[string]bool
 }
@@ -108,6 +110,11 @@ func (s *shard) findMembers(ctx context.Context, start func(*member)) error {
 		return err
 	}
 	s.warnOnce(found)
+	if i := slices.IndexFunc(found, isUnusable); i >= 0 {
+		s.unusable.Fail(found[i].Err)
+	} else {
+		defer s.unusable.Clear() // Only once the new members are there to say whether they are ready.
+	}
 	gone := map[schema.Name]*member{}
 	for _, m := range s.currentMembers() {
 		gone[m.name] = m
@@ -132,6 +139,9 @@ func (s *shard) findMembers(ctx context.Context, start func(*member)) error {
 	return nil
 }
 
+// isUnusable reports whether a schema is meant to be served, and cannot be.
+func isUnusable(f schema.Found) bool { return f.Err != nil && !errors.Is(f.Err, schema.ErrNoOutbox) }
+
 // warnOnce says what is not served, and why.
 func (s *shard) warnOnce(found []schema.Found) {
 	said := map[string]bool{}
@@ -146,10 +156,10 @@ func (s *shard) warnOnce(found []schema.Found) {
 		}
 	}
 	for _, f := range found {
-		if errors.Is(f.Err, schema.ErrNoOutbox) {
-			say(slog.LevelWarn, "leaving a schema alone", f.Err.Error())
-		} else if f.Err != nil {
+		if isUnusable(f) {
 			say(slog.LevelError, "not publishing a schema; will keep looking", f.Err.Error())
+		} else if f.Err != nil {
+			say(slog.LevelWarn, "leaving a schema alone", f.Err.Error())
 		}
 	}
 	s.said = said

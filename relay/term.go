@@ -75,7 +75,7 @@ func (t *term) run(ctx, handover context.Context) error {
 	if t.cues != nil {
 		t.start(t.cues.follow)
 	}
-	t.start(func(working context.Context) error { return t.checkpointer.run(handover, working.Done()) })
+	t.start(func(working context.Context) error { return t.checkpointer.run(handover, ctx.Done(), working.Done()) })
 	t.start(func(working context.Context) error {
 		intake, stopIntake := context.WithCancel(working)
 		defer stopIntake()
