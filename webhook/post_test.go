@@ -67,6 +67,7 @@ func TestAMessageIsABinaryCloudEvent(t *testing.T) {
 	const traceParent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 	m := order()
 	m.Tenant, m.Occurrence, m.Correlation, m.Cause = "acme", "monday", "first", "previous"
+	m.Identity = m.ForTenant(m.Tenant)
 	m.BizID, m.Time = `Euro € 😀 "100%"`, time.Date(2030, 1, 31, 16, 0, 0, 0, time.FixedZone("", 3600))
 	m.Headers = map[string]string{"content-type": "application/json; charset=utf-8", "ce_subject": "a/b?c", "ce_id": "event-1", "X-Region": "eu west"}
 	header := received(propagation.TraceContext{}.Extract(t.Context(), propagation.MapCarrier{"traceparent": traceParent}), t, m).Header
