@@ -16,19 +16,12 @@ func ExampleWithTenant() {
 	}
 }
 
-func ExampleConfig_onEnqueue() {
-	var err error
-	box, err = outbox.New(outbox.Config{
-		Source: "billing",
-		OnEnqueue: func(_ context.Context, event *outbox.Event) error {
-			if event.Tenant == "" {
-				return errors.New("every event of billing needs a tenant")
-			}
-			event.Headers["region"] = "eu"
-			return nil
-		},
+func ExampleOutbox_OnEnqueue() {
+	box.OnEnqueue(func(_ context.Context, event *outbox.Event) error {
+		if event.Tenant == "" {
+			return errors.New("every event of billing needs a tenant")
+		}
+		event.Headers["region"] = "eu"
+		return nil
 	})
-	if err != nil {
-		log.Fatal(err)
-	}
 }

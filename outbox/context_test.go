@@ -102,7 +102,9 @@ func TestAConsumedMessageThatIsPublishedAgainKeepsItsTenantOnce(t *testing.T) {
 func TestOnEnqueueSeesEveryEventBeforeItIsChecked(t *testing.T) {
 	t.Parallel()
 	r, refused := newRig(t, ""), errors.New("refused")
-	box, err := outbox.New(outbox.Config{Source: "shop", Schema: r.schema, OnEnqueue: func(_ context.Context, e *outbox.Event) error {
+	box, err := outbox.New(outbox.Config{Source: "shop", Schema: r.schema})
+	require.NoError(t, err)
+	box.OnEnqueue(func(_ context.Context, e *outbox.Event) error {
 		switch e.Headers["seen"] = e.Tenant; e.Type {
 		case "forbidden":
 			return refused
@@ -110,8 +112,7 @@ func TestOnEnqueueSeesEveryEventBeforeItIsChecked(t *testing.T) {
 			e.Headers[wire.ID] = "mine"
 		}
 		return nil
-	}})
-	require.NoError(t, err)
+	})
 	ctx, e := outbox.WithTenant(t.Context(), "acme"), outbox.Event{Topic: "orders", Type: "placed", Headers: map[string]string{}}
 	must := func(_ string, err error) { require.NoError(t, err) }
 	r.inTx(func(tx pgx.Tx) {

@@ -57,7 +57,7 @@ func (o *Outbox) enqueue(ctx context.Context, exec outboxstore.Exec, events ...E
 // prepare returns the events as they are to be stored, and checks them. The caller's stay as they are.
 func (o *Outbox) prepare(ctx context.Context, events []Event) ([]Event, error) {
 	tenant := handling.Tenant(ctx)
-	if tenant != "" || o.onEnqueue != nil {
+	if tenant != "" || len(o.hooks) > 0 {
 		events = slices.Clone(events)
 	}
 	total := 0
@@ -80,13 +80,13 @@ func (o *Outbox) prepareOne(ctx context.Context, e *Event, tenant string) error 
 	if e.Tenant == "" && tenant != "" {
 		e.Tenant = tenant
 	}
-	if o.onEnqueue != nil {
+	for _, hook := range o.hooks {
 		// The hook gets a copy, so that only those who have one pay for its escape to the heap.
 		hooked := *e
 		hooked.Headers = make(map[string]string, len(e.Headers))
 		maps.Copy(hooked.Headers, e.Headers)
-		if err := o.onEnqueue(ctx, &hooked); err != nil {
-			return fmt.Errorf("Config.OnEnqueue: %w", err)
+		if err := hook(ctx, &hooked); err != nil {
+			return fmt.Errorf("OnEnqueue: %w", err)
 		}
 		*e = hooked
 	}

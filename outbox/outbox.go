@@ -42,11 +42,6 @@ type Config struct {
 	// MaxEventBytes limits an event's payload and headers together. The
 	// default, 1,000,000, fits a stock Kafka broker.
 	MaxEventBytes int
-	// OnEnqueue, if set, sees each event before it is checked and written, by
-	// whichever method. It may change the event, whose Headers are its own copy
-	// and never nil, but not the bytes of its payload. An error refuses the whole
-	// call, and leaves the transaction usable. Cancel does not call it.
-	OnEnqueue func(ctx context.Context, event *Event) error
 	// TracerProvider and MeterProvider default to OpenTelemetry's global ones.
 	TracerProvider trace.TracerProvider
 	MeterProvider  metric.MeterProvider
@@ -54,12 +49,12 @@ type Config struct {
 
 // Outbox enqueues the events of one source. It is safe for concurrent use.
 type Outbox struct {
-	store     *outboxstore.Producer
-	source    string
-	maxBytes  int
-	onEnqueue func(context.Context, *Event) error
-	tracer    trace.Tracer
-	enqueued  metric.Int64Counter
+	store    *outboxstore.Producer
+	source   string
+	maxBytes int
+	hooks    []func(context.Context, *Event) error
+	tracer   trace.Tracer
+	enqueued metric.Int64Counter
 }
 
 // SQLTx is a database/sql transaction: a *sql.Tx, or a wrapper that passes
@@ -95,13 +90,22 @@ func New(cfg Config) (*Outbox, error) {
 		return nil, fmt.Errorf("outbox: Config.MeterProvider: %w", err)
 	}
 	return &Outbox{
-		store:     outboxstore.NewProducer(name),
-		source:    source,
-		maxBytes:  cmp.Or(cfg.MaxEventBytes, defaultMaxEventBytes),
-		tracer:    telemetry.Tracer(cfg.TracerProvider, "outbox"),
-		enqueued:  enqueued,
-		onEnqueue: cfg.OnEnqueue,
+		store:    outboxstore.NewProducer(name),
+		source:   source,
+		maxBytes: cmp.Or(cfg.MaxEventBytes, defaultMaxEventBytes),
+		tracer:   telemetry.Tracer(cfg.TracerProvider, "outbox"),
+		enqueued: enqueued,
 	}, nil
+}
+
+// OnEnqueue adds a hook, which sees each event before it is checked and written, by
+// whichever method. Add all hooks before the outbox is used; they run in that order.
+//
+// A hook may change the event, whose Headers are its own copy and never nil, but not
+// the bytes of its payload. An error refuses the whole call, and leaves the
+// transaction usable. Cancel calls no hook.
+func (o *Outbox) OnEnqueue(hook func(ctx context.Context, event *Event) error) {
+	o.hooks = append(o.hooks, hook)
 }
 
 // Enqueue writes an event in tx and returns its ULID.
@@ -151,7 +155,7 @@ func (o *Outbox) EnqueueInBatch(ctx context.Context, batch *pgx.Batch, event Eve
 }
 
 // Check returns the error that Enqueue would give an invalid event, for one that is
-// to be enqueued later. It does not call Config.OnEnqueue.
+// to be enqueued later. It calls no hook from OnEnqueue.
 func (o *Outbox) Check(event Event) error {
 	if err := cmp.Or(event.check(o.maxBytes), event.checkTenant(o.source)); err != nil {
 		return fmt.Errorf("outbox: %w", err)

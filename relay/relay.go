@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -52,10 +53,11 @@ type Config struct {
 	// DiscardRetention, if positive, is how long the record of a discarded event
 	// stays. It never goes before the event does.
 	DiscardRetention time.Duration
-	// ExcludeTopics are left to the consumers that read the outbox themselves, with
-	// inbox.FromOutbox. The relay passes their events by and never comes back for them.
+	// ExcludeTopics, separated by commas, are left to the consumers that read the outbox
+	// themselves, with inbox.FromOutbox.
+	// The relay passes their events by and never comes back for them.
 	// Give all relays of an outbox the same.
-	ExcludeTopics []string
+	ExcludeTopics string
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 	// TracerProvider and MeterProvider default to OpenTelemetry's global ones.
@@ -120,7 +122,7 @@ func relayMaker(publisher message.Publisher, cfg Config) (func() *Relay, error) 
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.MeterProvider: %w", err)
 	}
-	excluded, err := wire.ParseTopics(cfg.ExcludeTopics)
+	excluded, err := wire.ParseTopics(strings.FieldsFunc(cfg.ExcludeTopics, func(r rune) bool { return r == ',' }))
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.ExcludeTopics: %w", err)
 	}

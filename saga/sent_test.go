@@ -111,13 +111,14 @@ func TestADeadlineFindsItsSagaWhateverTenantAHookGivesIt(t *testing.T) {
 	t.Parallel()
 	a := newAgency(t)
 	var err error
-	a.box, err = outbox.New(outbox.Config{Source: "agency", Schema: a.schema, OnEnqueue: func(_ context.Context, e *outbox.Event) error {
+	a.box, err = outbox.New(outbox.Config{Source: "agency", Schema: a.schema})
+	require.NoError(t, err)
+	a.box.OnEnqueue(func(_ context.Context, e *outbox.Event) error {
 		if e.Topic == "saga.trip" {
 			e.Tenant = "system"
 		}
 		return nil
-	}})
-	require.NoError(t, err)
+	})
 	a.Start(a.with(func(g *saga.Saga[trip]) {
 		saga.Start(g, planned, func(s *step, _ note) error { s.Deadline("d", time.Hour); return nil })
 		saga.OnDeadline(g, "d", func(s *step) error { return saga.Send(s, command, note{s.ID, "remind"}) })

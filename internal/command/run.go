@@ -73,7 +73,7 @@ func (a *app) run(ctx context.Context, o *runOptions) error {
 	}
 	publishing, err := served.newRelay(publisher, relay.Config{
 		Name: o.name, Lease: o.lease.Duration, Retention: o.retention.Duration, Archive: o.archive,
-		DiscardRetention: o.discardRetention.Duration, ExcludeTopics: o.excludeTopics,
+		DiscardRetention: o.discardRetention.Duration, ExcludeTopics: strings.Join(o.excludeTopics, ","),
 		Logger: o.log, TracerProvider: o.telemetry.TracerProvider, MeterProvider: o.telemetry.MeterProvider,
 	})
 	if err != nil {

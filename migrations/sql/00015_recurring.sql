@@ -23,7 +23,7 @@ CREATE TABLE {schema}.outbox_recurring (
     headers      jsonb,
     payload      bytea NOT NULL,
     CONSTRAINT outbox_recurring_pkey PRIMARY KEY (biz_id, source, type),
-    CONSTRAINT outbox_recurring_has_usable_times CHECK (done_until BETWEEN 'epoch' AND '9000-01-01 00:00+00' AND isfinite(next_at))
+    CONSTRAINT outbox_recurring_has_usable_times CHECK (done_until >= 'epoch' AND done_until <= '9000-01-01 00:00+00' AND isfinite(next_at))
 );
 CREATE INDEX outbox_recurring_id ON {schema}.outbox_recurring (id);
 CREATE INDEX outbox_recurring_next ON {schema}.outbox_recurring (next_at);

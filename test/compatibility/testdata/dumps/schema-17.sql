@@ -136,6 +136,119 @@ CREATE FUNCTION pgonce.faulty_sequences(among text[] DEFAULT NULL::text[]) RETUR
     SELECT name, coalesce(highest, 0), last < coalesce(highest, 0) FROM used JOIN pg_sequence ON seqrelid = id
     WHERE last < highest OR seqcache <> 1 OR seqincrement <> 1 OR seqcycle ORDER BY name
 $$;
+CREATE FUNCTION pgonce.for_tenant(tenant text, source text) RETURNS text
+    LANGUAGE plpgsql STABLE
+    AS $$
+DECLARE
+    plain  text := "pgonce".trim_space(source);
+    folded text := 'pgonce-tenant:' || replace(replace(tenant COLLATE "C", '%', '%25'), '/', '%2F') || '/' || plain;
+BEGIN
+    -- An empty source is for the function that gets it to refuse.
+    IF coalesce(tenant, '') = '' OR coalesce(plain, '') = '' THEN
+        RETURN source;
+    ELSIF octet_length(folded) > 255 THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'pgonce: tenant and source are stored together, and are %s bytes over the limit of 255: shorten or hash the tenant', octet_length(folded) - 255);
+    END IF;
+    RETURN folded;
+END
+$$;
+CREATE FUNCTION pgonce.inbox_admit(name text, of_gate text, new_lease bigint, lease_seconds double precision, room bigint, slot_bytes bigint, most_running bigint, per_second double precision, probe_seconds double precision, expired_before timestamp with time zone, paused text[]) RETURNS double precision
+    LANGUAGE plpgsql
+    SET enable_seqscan TO 'off'
+    SET enable_bitmapscan TO 'off'
+    SET enable_sort TO 'off'
+    SET jit TO 'off'
+    SET plan_cache_mode TO 'force_generic_plan'
+    AS $$
+DECLARE
+    moment   timestamptz := clock_timestamp(); -- now() is from before the wait for the lock
+    shared   "pgonce".inbox_gate;
+    probing  boolean;
+    vacant   bigint; -- under most_running
+    allowed  bigint := room;
+    started  bigint := 0;
+    spared   bigint := 0; -- leased outside the limits
+    one      record;
+    next_due timestamptz;
+BEGIN
+    SELECT * INTO shared FROM "pgonce".inbox_gate AS g WHERE (g.consumer, g.gate) = (name, of_gate);
+    probing := probe_seconds > 0 AND shared.open_since IS NOT NULL;
+    IF most_running > 0 THEN
+        -- A row that is locked is in a transaction, and counts as running even if its lease has ended.
+        UPDATE "pgonce".inbox_aside SET lease = NULL, tries = coalesce(tries, 0) + 1 WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.waits_for) = (name, of_gate) AND a.lease IS NOT NULL AND a.retry_at <= moment FOR UPDATE SKIP LOCKED));
+        SELECT most_running - count(*) INTO vacant FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.waits_for) = (name, of_gate) AND a.lease IS NOT NULL;
+        allowed := least(allowed, vacant);
+    END IF;
+    IF per_second > 0 THEN
+        -- A time that is too far ahead comes from a lower rate, or from another server's clock.
+        IF shared.next_at > moment + interval '1 s' * (1 + 1 / per_second) THEN
+            shared.next_at := moment;
+        END IF;
+        -- An instance that asks a little late may catch up, but only on 50 ms.
+        shared.next_at := greatest(shared.next_at, moment - interval '50 ms');
+        allowed := least(allowed, floor(extract(epoch FROM moment - shared.next_at) * per_second) + 1);
+    END IF;
+    IF probing THEN
+        allowed := least(allowed, (shared.probe_at NOT BETWEEN moment AND moment + interval '1 s' * (1 + probe_seconds))::int);
+    END IF;
+    -- It looks a little further than it may take: past rows that are locked, for rows that will
+    -- not run, and for the probe that has failed least, which is the least likely to be poison.
+    FOR one IN SELECT * FROM (
+            SELECT a.ctid AS place, a.topic, a.key, a.seq, a.retry_at, coalesce(a.tries, 0) AS tries,
+                1 + (coalesce(octet_length(a.payload), 0) + pg_column_size(a.headers)) / slot_bytes AS slots,
+                "pgonce".inbox_ages_from(a.event_time, a.stored_at, a.restarted_at, a.origin) < expired_before OR a.type = ANY (paused) AS will_not_run
+            FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.waits_for) = (name, of_gate) AND a.waits_for <> 'key' AND a.parked_at IS NULL AND a.retry_at <= moment
+            ORDER BY a.retry_at, a.seq LIMIT greatest(allowed, 0) + 100
+        ) AS due ORDER BY CASE WHEN probing THEN due.tries END, due.retry_at, due.seq
+    LOOP
+        EXIT WHEN room <= 0;
+        CONTINUE WHEN started >= allowed AND NOT one.will_not_run;
+        PERFORM FROM "pgonce".inbox_aside AS a WHERE a.ctid = one.place FOR UPDATE SKIP LOCKED;
+        CONTINUE WHEN NOT FOUND;
+        -- waits_for is only a hint, so order is checked here. A reprocess can put rows ahead of one at a gate.
+        PERFORM FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key) = (name, one.topic, one.key) AND a.seq < one.seq ORDER BY a.seq DESC LIMIT 1;
+        IF FOUND THEN
+            UPDATE "pgonce".inbox_aside AS a SET waits_for = 'key', lease = NULL WHERE a.ctid = one.place;
+            CONTINUE;
+        END IF;
+        UPDATE "pgonce".inbox_aside AS a
+        SET lease = new_lease, retry_at = moment + interval '1 s' * lease_seconds, tries = one.tries + (a.lease IS NOT NULL)::int
+        WHERE a.ctid = one.place;
+        room := room - one.slots;
+        started := started + (NOT one.will_not_run)::int;
+        spared := spared + one.will_not_run::int;
+    END LOOP;
+    IF started > 0 AND (per_second > 0 OR probing) THEN
+        shared.next_at := shared.next_at + interval '1 s' * started / nullif(per_second, 0);
+        shared.probe_at := moment + interval '1 s' * probe_seconds;
+        INSERT INTO "pgonce".inbox_gate AS g (consumer, gate, used_at, next_at) VALUES (name, of_gate, moment, shared.next_at)
+        ON CONFLICT ON CONSTRAINT inbox_gate_pkey
+        DO UPDATE SET used_at = moment, next_at = shared.next_at, probe_at = CASE WHEN probing THEN shared.probe_at ELSE g.probe_at END;
+    END IF;
+    SELECT a.retry_at INTO next_due FROM "pgonce".inbox_aside AS a
+    WHERE (a.consumer, a.waits_for) = (name, of_gate) AND a.waits_for <> 'key' AND a.parked_at IS NULL ORDER BY a.retry_at LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF spared = 0 THEN
+        next_due := greatest(next_due,
+            CASE WHEN per_second > 0 THEN shared.next_at END,
+            CASE WHEN probing THEN shared.probe_at END,
+            -- An instance that ends a turn asks at once. The others need only ask in case it dies.
+            CASE WHEN started >= vacant THEN moment + interval '1 s' END,
+            CASE WHEN started = 0 AND allowed > 0 THEN moment + interval '50 ms' END); -- what is due is locked
+    END IF;
+    RETURN extract(epoch FROM least(greatest(next_due, moment), moment + interval '1 hour') - moment);
+END
+$$;
+CREATE FUNCTION pgonce.inbox_ages_from(event_time timestamp with time zone, stored_at timestamp with time zone, restarted_at timestamp with time zone, origin text) RETURNS timestamp with time zone
+    LANGUAGE sql IMMUTABLE
+    AS $$
+SELECT greatest(coalesce(event_time, stored_at), restarted_at, CASE WHEN origin = 'reprocessed from the outbox' THEN stored_at END)
+$$;
 CREATE FUNCTION pgonce.inbox_check_horizon(name text) RETURNS void
     LANGUAGE plpgsql
     AS $$
@@ -488,7 +601,7 @@ BEGIN
     RETURN true;
 END
 $$;
-CREATE FUNCTION pgonce.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[]) RETURNS boolean
+CREATE FUNCTION pgonce.inbox_take_rows(name text, of_topic text, of_key text, seqs bigint[], after_attempts integer[], with_lease bigint DEFAULT 0) RETURNS boolean
     LANGUAGE plpgsql
     SET enable_seqscan TO 'off'
     SET enable_bitmapscan TO 'off'
@@ -502,9 +615,15 @@ DECLARE
 BEGIN
     -- One by one, so that an instance that loses the first row locks none of the winner's.
     FOR i IN 1 .. cardinality(seqs) LOOP
-        SELECT a.ctid AS place, a.attempts, a.parked_at, a.retry_at, a.origin INTO one FROM "pgonce".inbox_aside AS a
-        WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
-        IF NOT FOUND OR one.attempts <> after_attempts[i] OR one.parked_at IS NOT NULL OR one.retry_at > now() THEN
+        IF with_lease = 0 THEN
+            SELECT a.ctid AS place, a.parked_at, a.origin, a.attempts = after_attempts[i] AND a.retry_at <= now() AS ours INTO one
+            FROM "pgonce".inbox_aside AS a WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) FOR UPDATE SKIP LOCKED;
+        ELSE
+            -- This waits for a lock, such as a renewal's, since giving up would throw a call's result away.
+            SELECT a.ctid AS place, a.parked_at, a.origin, true AS ours INTO one FROM "pgonce".inbox_aside AS a
+            WHERE (a.consumer, a.topic, a.key, a.seq) = (name, of_topic, of_key, seqs[i]) AND a.lease + 0 = with_lease FOR UPDATE;
+        END IF;
+        IF NOT FOUND OR NOT one.ours OR one.parked_at IS NOT NULL THEN
             RETURN false;
         END IF;
         locked := array_append(locked, one.place);
@@ -609,8 +728,12 @@ DECLARE
     size_limit bigint := coalesce(nullif(nullif(current_setting('pgonce.max_event_bytes', true), '')::bigint, 0), 1000000);
     header  record;
     problem text;
+    tenant_prefix text := ''; -- what for_tenant has put before the source, and the key gets too
 BEGIN
     source := "pgonce".trim_space(source);
+    IF starts_with(source COLLATE "C", 'pgonce-tenant:') THEN
+        tenant_prefix := CASE WHEN "pgonce".tenant_of(source) <> '' THEN split_part(source COLLATE "C", '/', 1) || '/' ELSE '' END;
+    END IF;
     key := coalesce(nullif(key, ''), nullif(biz_id, ''));
     headers := nullif(nullif(headers, 'null'), '{}');
     problem := CASE
@@ -625,6 +748,7 @@ BEGIN
         WHEN octet_length(biz_id) > 255 THEN 'biz_id is over 255 bytes: shorten or hash it'
         WHEN octet_length(occurrence) > 255 THEN 'occurrence is over 255 bytes: shorten it'
         WHEN octet_length(key) > 1024 THEN 'key is over 1024 bytes: shorten or hash it'
+        WHEN octet_length(tenant_prefix || key) > 1024 THEN 'tenant and key are stored together, and are over 1024 bytes: shorten or hash the key'
         WHEN jsonb_typeof(headers) <> 'object' THEN 'headers is not a JSON object: pass an object of strings'
         WHEN deliver_at IS NOT NULL AND delay IS NOT NULL THEN 'deliver_at and delay are both set: give one'
         WHEN delay < '0' THEN 'delay is negative: give zero or more'
@@ -665,10 +789,10 @@ BEGIN
     biz_id := coalesce(nullif(biz_id, ''), new_id);
     IF due IS NULL THEN
         INSERT INTO "pgonce".outbox (id, source, topic, type, key, biz_id, content_type, headers, payload)
-        VALUES (new_id, source, topic, type, coalesce(key, new_id), biz_id, content_type, headers, payload);
+        VALUES (new_id, source, topic, type, tenant_prefix || coalesce(key, new_id), biz_id, content_type, headers, payload);
     ELSE
         INSERT INTO "pgonce".outbox_scheduled (due_at, id, source, topic, type, key, biz_id, occurrence, content_type, headers, payload)
-        VALUES (due, new_id, source, topic, type, coalesce(key, new_id), biz_id,
+        VALUES (due, new_id, source, topic, type, tenant_prefix || coalesce(key, new_id), biz_id,
             coalesce(nullif(occurrence, ''), "pgonce".occurrence_of(deliver_at, delay)), content_type, headers, payload);
     END IF;
     RETURN new_id;
@@ -676,6 +800,7 @@ END
 $_$;
 CREATE FUNCTION pgonce.outbox_await_position(sequences regclass[], seen bigint[], nap interval, timeout interval) RETURNS regclass[]
     LANGUAGE plpgsql STRICT
+    SET lock_timeout TO '5ms'
     AS $$
 DECLARE
     longest  interval := least(timeout, nullif(current_setting('statement_timeout')::interval, '0') / 2);
@@ -684,14 +809,25 @@ DECLARE
     -- The naps are counted too, since the clock can be set back.
     naps     integer := CASE WHEN seconds > 0 THEN ceil(date_part('epoch', longest) / seconds) ELSE 0 END;
     moved    regclass[] := '{}';
+    last     bigint;
 BEGIN
     IF cardinality(sequences) <> cardinality(seen) OR nap < '1 millisecond' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'pgonce: give one position for each sequence, and a nap of at least a millisecond';
     END IF;
     FOR taken IN 0 .. naps LOOP
         FOR i IN 1 .. cardinality(sequences) LOOP
+            -- The first look takes the sequence's lock. Later ones have it, so they spare the cost of a handler.
+            IF taken = 0 THEN
+                BEGIN
+                    last := pg_sequence_last_value(sequences[i]);
+                EXCEPTION WHEN OTHERS THEN
+                    last := seen[i] + 1;
+                END;
+            ELSE
+                last := pg_sequence_last_value(sequences[i]);
+            END IF;
             -- The value is NULL until the sequence has been used.
-            IF pg_sequence_last_value(sequences[i]) <> seen[i] THEN
+            IF last <> seen[i] THEN
                 moved := moved || sequences[i];
             END IF;
         END LOOP;
@@ -701,6 +837,139 @@ BEGIN
     RETURN moved;
 END
 $$;
+SET default_tablespace = '';
+SET default_table_access_method = heap;
+CREATE TABLE pgonce.outbox_recurring (
+    declared_at timestamp with time zone NOT NULL,
+    done_until timestamp with time zone NOT NULL,
+    next_at timestamp with time zone NOT NULL,
+    every interval,
+    skip_missed boolean NOT NULL,
+    id text NOT NULL COLLATE pg_catalog."C",
+    cron text NOT NULL,
+    time_zone text NOT NULL,
+    problem text DEFAULT ''::text NOT NULL,
+    source text NOT NULL COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    type text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    biz_id text NOT NULL COLLATE pg_catalog."C",
+    content_type text NOT NULL,
+    headers jsonb,
+    payload bytea NOT NULL,
+    CONSTRAINT outbox_recurring_has_usable_times CHECK (((done_until >= '1970-01-01 00:00:00+00'::timestamp with time zone) AND (done_until <= '9000-01-01 00:00:00+00'::timestamp with time zone) AND isfinite(next_at)))
+);
+CREATE FUNCTION pgonce.outbox_declare(d pgonce.outbox_recurring) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    -- Every instance declares the same at each start. That must not even lock the row.
+    IF EXISTS (SELECT FROM "pgonce".outbox_recurring AS r WHERE (r.biz_id, r.source, r.type) = (d.biz_id, d.source, d.type)
+        AND (r.every, r.skip_missed, r.cron, r.time_zone, r.topic, r.key, r.content_type, r.headers, r.payload)
+            IS NOT DISTINCT FROM (d.every, d.skip_missed, d.cron, d.time_zone, d.topic, d.key, d.content_type, d.headers, d.payload))
+    THEN
+        RETURN;
+    END IF;
+    d.declared_at := clock_timestamp();
+    d.done_until := d.declared_at;
+    d.next_at := d.declared_at;
+    d.problem := '';
+    INSERT INTO "pgonce".outbox_recurring AS r SELECT d.*
+    ON CONFLICT ON CONSTRAINT outbox_recurring_pkey DO UPDATE SET
+        (declared_at, every, skip_missed, id, cron, time_zone, problem, topic, key, content_type, headers, payload) =
+            (d.declared_at, d.every, d.skip_missed, d.id, d.cron, d.time_zone, '', d.topic, d.key, d.content_type, d.headers, d.payload),
+        -- The new schedule applies from now. If a tick is overdue it applies from that
+        -- tick on, so that a deployment during an outage loses none.
+        (done_until, next_at) = (SELECT since, since FROM greatest(r.done_until, least(d.declared_at, r.next_at - interval '1 microsecond')) AS since);
+END
+$$;
+CREATE FUNCTION pgonce.outbox_look(relay text, relay_term bigint, lease interval) RETURNS jsonb
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    c        record;
+    reached  integer;
+    -- A role that may not read outbox_unparked must assume that it has rows.
+    unparked boolean := true;
+BEGIN
+    SELECT * INTO STRICT c FROM "pgonce".outbox_cursor;
+    IF c.holder = relay AND c.term = relay_term
+        AND c.lease_until NOT BETWEEN clock_timestamp() + lease * 0.92 AND clock_timestamp() + lease
+    THEN
+        UPDATE "pgonce".outbox_cursor SET lease_until = clock_timestamp() + lease
+        WHERE EXISTS (SELECT FROM "pgonce".outbox_cursor WHERE holder = relay AND term = relay_term FOR NO KEY UPDATE SKIP LOCKED);
+    END IF;
+    IF has_table_privilege('"pgonce".outbox_report'::regclass, 'SELECT') THEN
+        SELECT brokers_reached INTO reached FROM "pgonce".outbox_report WHERE term = c.term;
+    END IF;
+    IF has_table_privilege('"pgonce".outbox_unparked'::regclass, 'SELECT') THEN
+        unparked := EXISTS (SELECT FROM "pgonce".outbox_unparked);
+    END IF;
+    RETURN jsonb_build_object(
+        'version', (SELECT max(version_id) FROM "pgonce".schema_version),
+        'holder', CASE WHEN c.lease_until BETWEEN clock_timestamp() AND clock_timestamp() + interval '10 minutes' THEN c.holder END,
+        'wanted_by', CASE WHEN c.wanted_until BETWEEN clock_timestamp() AND clock_timestamp() + interval '1 minute' THEN c.wanted_by END,
+        'term', c.term, 'revision', c.revision, 'mark', c.mark, 'newest', c.newest,
+        'id_at_mark', (SELECT id FROM "pgonce".outbox WHERE position = c.mark),
+        'sequence', '"pgonce".outbox_position'::regclass::bigint,
+        'last_position', (SELECT last_value - (NOT is_called)::int FROM "pgonce".outbox_position),
+        'due', least((SELECT due_at FROM "pgonce".outbox_scheduled ORDER BY due_at LIMIT 1),
+            (SELECT next_at FROM "pgonce".outbox_recurring ORDER BY next_at LIMIT 1)) <= now(),
+        'brokers_reached', reached, 'unparked', unparked);
+END
+$$;
+CREATE FUNCTION pgonce.outbox_look_at(schemas text[], relay text, terms bigint[], lease interval) RETURNS TABLE(look jsonb, error_code text, error_message text)
+    LANGUAGE plpgsql
+    SET lock_timeout TO '5ms'
+    AS $_$
+BEGIN
+    FOR i IN 1 .. cardinality(schemas) LOOP
+        BEGIN
+            EXECUTE format('SELECT %I.outbox_look($1, $2, $3), NULL, NULL', schemas[i])
+                INTO look, error_code, error_message USING relay, terms[i], lease;
+        EXCEPTION WHEN OTHERS THEN
+            SELECT NULL, SQLSTATE, SQLERRM INTO look, error_code, error_message;
+        END;
+        RETURN NEXT;
+    END LOOP;
+END
+$_$;
+CREATE FUNCTION pgonce.recur(source text, topic text, type text, biz_id text, cron text DEFAULT NULL::text, time_zone text DEFAULT NULL::text, every interval DEFAULT NULL::interval, skip_missed boolean DEFAULT false, payload bytea DEFAULT '\x'::bytea, key text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb) RETURNS void
+    LANGUAGE plpgsql
+    AS $_$
+DECLARE
+    never   CONSTANT timestamptz := '9999-12-31 00:00+00';
+    d       "pgonce".outbox_recurring;
+    problem text;
+BEGIN
+    d.cron := coalesce(btrim(cron), '');
+    d.time_zone := coalesce(time_zone, '');
+    d.every := every;
+    d.skip_missed := coalesce(skip_missed, false);
+    problem := CASE
+        WHEN coalesce(biz_id, '') = '' THEN 'biz_id is empty: name the recurring event, such as nightly-report'
+        WHEN (d.cron = '') = (every IS NULL) THEN 'give either cron or every'
+        WHEN every IS NOT NULL AND d.time_zone <> '' THEN 'time_zone is set with every, which knows no time of day: use cron'
+        WHEN date_trunc('month', every) <> '0' THEN 'every has months or years, whose length varies: use cron'
+        WHEN every NOT BETWEEN '1 second' AND '366 days' THEN 'every is out of range: use 1 second to 366 days'
+        WHEN octet_length(d.cron) > 255 OR d.cron COLLATE "C" !~ '^(|@(yearly|annually|monthly|weekly|daily|midnight|hourly)|([0-9A-Za-z*?,/#-]+[[:space:]]+){4}[0-9A-Za-z*?,/#-]+)$'
+            THEN 'cron is invalid: give minute, hour, day, month and weekday, such as 30 2 * * *'
+        WHEN d.time_zone NOT IN ('', 'UTC') AND d.time_zone COLLATE "C" !~ '^[A-Za-z0-9_+/-]{1,64}$'
+            THEN 'time_zone is invalid: give a name such as Europe/Berlin'
+    END;
+    IF problem IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'pgonce: ' || problem;
+    END IF;
+    -- This fails for a zone that PostgreSQL does not know.
+    PERFORM now() AT TIME ZONE nullif(d.time_zone, '');
+    -- Scheduling the event and taking it back checks it, and fills in its defaults, by the rules of any other.
+    d.id := "pgonce".schedule(source, topic, type, payload, key, biz_id, headers, never);
+    DELETE FROM "pgonce".outbox_scheduled AS s WHERE s.due_at = never AND s.biz_id = recur.biz_id AND s.id = d.id
+    RETURNING s.source, s.topic, s.type, s.key, s.biz_id, s.content_type, s.headers, s.payload
+    INTO d.source, d.topic, d.type, d.key, d.biz_id, d.content_type, d.headers, d.payload;
+    PERFORM "pgonce".outbox_declare(d);
+END
+$_$;
 CREATE FUNCTION pgonce.schedule(source text, topic text, type text, payload bytea, key text DEFAULT NULL::text, biz_id text DEFAULT NULL::text, headers jsonb DEFAULT NULL::jsonb, deliver_at timestamp with time zone DEFAULT NULL::timestamp with time zone, delay interval DEFAULT NULL::interval, occurrence text DEFAULT NULL::text) RETURNS text
     LANGUAGE sql
     AS $$
@@ -760,11 +1029,28 @@ BEGIN
     END LOOP;
 END
 $_$;
+CREATE FUNCTION pgonce.stop_recurring(source text, type text, biz_id text) RETURNS boolean
+    LANGUAGE sql
+    AS $$
+    WITH stopped AS (
+        DELETE FROM "pgonce".outbox_recurring AS r
+        WHERE r.biz_id = stop_recurring.biz_id AND r.source = "pgonce".trim_space(stop_recurring.source) AND r.type = stop_recurring.type
+        RETURNING 1
+    )
+    SELECT EXISTS (SELECT FROM stopped)
+$$;
 CREATE FUNCTION pgonce.stored_form(part text) RETURNS text
     LANGUAGE sql STABLE
     AS $$
     SELECT CASE WHEN octet_length(convert_to(part, 'UTF8')) <= 255 AND left(part, 8) <> '#sha256:' THEN part
         ELSE '#sha256:' || encode(sha256(convert_to(part, 'UTF8')), 'hex') END
+$$;
+CREATE FUNCTION pgonce.tenant_of(folded text) RETURNS text
+    LANGUAGE sql IMMUTABLE PARALLEL SAFE
+    AS $$
+    SELECT CASE WHEN folded COLLATE "C" ~ '^pgonce-tenant:(?:[^/%]|%25|%2F)+/.'
+        THEN replace(replace(split_part(substr(folded COLLATE "C", length('pgonce-tenant:') + 1), '/', 1), '%2F', '/'), '%25', '%')
+        ELSE '' END
 $$;
 CREATE FUNCTION pgonce.trim_space(value text) RETURNS text
     LANGUAGE sql STABLE
@@ -774,14 +1060,13 @@ CREATE FUNCTION pgonce.trim_space(value text) RETURNS text
         replace('^SPACE+|SPACE+$', 'SPACE', '(?:0[9a-d]|20|c285|c2a0|e19a80|e2808[0-9a]|e280a[89f]|e2819f|e38080)'),
         '', 'g'), 'hex'), getdatabaseencoding()) END
 $_$;
-SET default_tablespace = '';
-SET default_table_access_method = heap;
 CREATE TABLE pgonce.erasure (
     id uuid DEFAULT gen_random_uuid() NOT NULL,
     erased_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
     finished boolean DEFAULT false NOT NULL,
     key text COLLATE pg_catalog."C",
     biz_id text COLLATE pg_catalog."C",
+    tenant text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
     erased_by text NOT NULL,
     reason text NOT NULL
 );
@@ -846,6 +1131,9 @@ CREATE TABLE pgonce.inbox_aside (
     tally bigint,
     restarted_at timestamp with time zone,
     intercepted boolean,
+    own_gate text COLLATE pg_catalog."C",
+    lease bigint,
+    tries integer,
     CONSTRAINT inbox_aside_unprovable_needs_force CHECK (((NOT unprovable) OR forced OR (parked_at IS NOT NULL)))
 )
 WITH (autovacuum_vacuum_scale_factor='0.02', vacuum_index_cleanup='on');
@@ -865,6 +1153,22 @@ CREATE TABLE pgonce.inbox_consumer (
     ignored text[] DEFAULT '{}'::text[] NOT NULL,
     retention interval DEFAULT '90 days'::interval
 );
+CREATE TABLE pgonce.inbox_cursor (
+    term bigint DEFAULT 0 NOT NULL,
+    lease_until timestamp with time zone DEFAULT '1970-01-01 00:00:00+00'::timestamp with time zone NOT NULL,
+    mark bigint DEFAULT 0 NOT NULL,
+    first_position bigint DEFAULT 0 NOT NULL,
+    newest timestamp with time zone DEFAULT '1970-01-01 00:00:00+00'::timestamp with time zone NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    outbox text NOT NULL COLLATE pg_catalog."C",
+    inbox text NOT NULL COLLATE pg_catalog."C",
+    holder text DEFAULT ''::text NOT NULL,
+    mark_id text DEFAULT ''::text NOT NULL,
+    server text DEFAULT ''::text NOT NULL,
+    topics text[] DEFAULT '{}'::text[] NOT NULL,
+    finished jsonb DEFAULT '{}'::jsonb NOT NULL
+)
+WITH (fillfactor='50');
 CREATE TABLE pgonce.inbox_discarded (
     seq bigint NOT NULL,
     discarded_at timestamp with time zone DEFAULT now() NOT NULL,
@@ -880,6 +1184,23 @@ CREATE TABLE pgonce.inbox_discarded (
     discarded_by text NOT NULL,
     reason text NOT NULL
 );
+CREATE TABLE pgonce.inbox_gap (
+    first bigint NOT NULL,
+    last bigint NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    outbox text NOT NULL COLLATE pg_catalog."C",
+    CONSTRAINT inbox_gap_is_a_range CHECK (((0 < first) AND (first <= last)))
+);
+CREATE TABLE pgonce.inbox_gate (
+    used_at timestamp with time zone DEFAULT now() NOT NULL,
+    next_at timestamp with time zone,
+    open_since timestamp with time zone,
+    probe_at timestamp with time zone,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    gate text NOT NULL COLLATE pg_catalog."C",
+    failing_keys bigint[] DEFAULT '{}'::bigint[] NOT NULL
+)
+WITH (fillfactor='50');
 CREATE TABLE pgonce.inbox_intercept (
     consumer text NOT NULL COLLATE pg_catalog."C",
     source text NOT NULL COLLATE pg_catalog."C",
@@ -1044,6 +1365,8 @@ CREATE TABLE pgonce.outbox_cursor (
     mark bigint DEFAULT 0 NOT NULL,
     mark_id text DEFAULT ''::text NOT NULL,
     newest timestamp with time zone DEFAULT '1970-01-01 00:00:00+00'::timestamp with time zone NOT NULL,
+    wanted_by text,
+    wanted_until timestamp with time zone,
     CONSTRAINT outbox_cursor_has_one_row CHECK (only_row)
 )
 WITH (fillfactor='10');
@@ -1063,6 +1386,11 @@ CREATE TABLE pgonce.outbox_gap (
     opened_at timestamp with time zone DEFAULT now() NOT NULL,
     CONSTRAINT outbox_gap_is_a_range CHECK (((0 < first) AND (first <= last)))
 );
+CREATE TABLE pgonce.outbox_left_alone (
+    after bigint NOT NULL,
+    through bigint,
+    topic text NOT NULL COLLATE pg_catalog."C"
+);
 CREATE SEQUENCE pgonce.outbox_position
     START WITH 1
     INCREMENT BY 1
@@ -1075,6 +1403,23 @@ CREATE TABLE pgonce.outbox_published (
     published_at timestamp with time zone DEFAULT now() NOT NULL,
     late boolean NOT NULL
 );
+CREATE TABLE pgonce.outbox_reader (
+    "position" bigint NOT NULL,
+    mark bigint NOT NULL,
+    first_position bigint DEFAULT 0 NOT NULL,
+    holder bigint NOT NULL,
+    seen_at timestamp with time zone DEFAULT now() NOT NULL,
+    newest timestamp with time zone NOT NULL,
+    retention interval,
+    archive boolean NOT NULL,
+    running boolean DEFAULT true NOT NULL,
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    inbox text NOT NULL COLLATE pg_catalog."C",
+    known_as text NOT NULL,
+    mark_id text NOT NULL,
+    topics text[] NOT NULL COLLATE pg_catalog."C"
+)
+WITH (fillfactor='50');
 CREATE TABLE pgonce.outbox_report (
     only_row boolean DEFAULT true NOT NULL,
     term bigint NOT NULL,
@@ -1118,6 +1463,24 @@ CREATE TABLE pgonce.outbox_unparked (
     topic text NOT NULL COLLATE pg_catalog."C",
     xid xid8 DEFAULT pg_current_xact_id() NOT NULL
 );
+CREATE TABLE pgonce.saga (
+    started_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    stepped_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    stuck_at timestamp with time zone,
+    ended_at timestamp with time zone,
+    version integer DEFAULT 0 NOT NULL,
+    entries integer DEFAULT 0 NOT NULL,
+    id text NOT NULL COLLATE pg_catalog."C",
+    name text NOT NULL COLLATE pg_catalog."C",
+    tenant text NOT NULL COLLATE pg_catalog."C",
+    consumer text NOT NULL COLLATE pg_catalog."C",
+    status text DEFAULT 'unstarted'::text NOT NULL COLLATE pg_catalog."C",
+    step text DEFAULT ''::text NOT NULL COLLATE pg_catalog."C",
+    state json,
+    pending json,
+    history json[] DEFAULT '{}'::json[] NOT NULL
+)
+WITH (fillfactor='70', toast_tuple_target='4080');
 CREATE TABLE pgonce.schema_version (
     id integer NOT NULL,
     version_id bigint NOT NULL,
@@ -1148,61 +1511,67 @@ CASE
     WHEN (pg_current_xact_id() IS NOT NULL) THEN nextval('pgonce.outbox_position'::regclass)
     ELSE NULL::bigint
 END;
-INSERT INTO pgonce.http_response VALUES ('2226-11-11 15:45:16.229296+00', '\x688600786b6a802d944851e7720bdea5ee124aaaf85e0ef53a2b432e74d68acf', '\xe256cd0a66df04cd06592492bce56bbd431803774d5339a2c13e0c4fe645289d', '\x1102d7057c30c869ad564dec0100eb2088b1ec84ca0fd18fd199224e7dc8fcf286132018edb81d591e0e13f22969d1c1094fffce2c1eb98cd610b1088489eefb409ff56e1aef570cee29708c537ff93b17ca07d66124ea3e1b9e5760d36170a8166014d97f10976b786756d0f75d073f421774387426e9b96e6f8de2cb057a0ddb6d2f5d43203bfe');
-INSERT INTO pgonce.http_token VALUES ('2226-11-11 15:45:16.248843+00', '\xd8f5e0e1e99c5ce748fbc47e3c45df8e2d10e7d692451fa500c1accc73fd729d');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 15:45:15.052141+00', '2026-12-29 15:45:15.250014+00', 6602400517840566892, 'applied', 'stock', 'shop', 'order.placed', '', '01MB17M9RJ71YFEC4CQ7N47AJ3');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 15:45:15.052412+00', '2026-12-29 15:45:15.317908+00', -5713796429283574511, 'poison', 'stock', 'shop', 'order.placed', '', '01MB17M9RJAWPM95PP6BY174RK');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 15:45:15.052419+00', '2026-12-29 15:45:15.331607+00', -2694044160254280823, 'waiting', 'stock', 'shop', 'order.placed', '', '01MB17M9RJGD2RH9D3R291MDNT');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 15:45:15.052428+00', '2026-12-29 15:45:15.406091+00', 6168375387561822863, 'discarded-message', 'stock', 'shop', 'order.placed', '', '01MB17M9RJ4KMHFXHG4E4HN6J0');
-INSERT INTO pgonce.inbox VALUES ('2026-12-29 15:45:15.052416+00', '2026-12-29 15:45:15.421933+00', 1174480894983804810, 'behind-poison', 'stock', 'shop', 'order.placed', '', '01MB17M9RJEEP72D40GGB7W94G');
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 15:45:15.331607+00', '2226-11-11 15:45:15.331607+00', NULL, '2026-12-29 15:45:15.052419+00', 0, false, false, 'stock', 'orders', 'w', 'shop', 'order.placed', 'waiting', '', '01MB17M9RJGD2RH9D3R291MDNT', '', 'not yet', '{"\\x6f7264657273","\\x77","\\x73686f70","\\x6f726465722e706c61636564","\\x77616974696e67","\\x","\\x30314d4231374d39524a4744325248394433523239314d444e54"}', '{"\\x74656e616e74","\\x5a6fc3ab","\\x63655f6964","\\x30314d4231374d39524a4744325248394433523239314d444e54","\\x63655f74696d65","\\x323032362d31322d32395431353a34353a31352e3035323431395a","\\x63655f62697a6964","\\x77616974696e67","\\x63655f736f75726365","\\x73686f70","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f706172746974696f6e6b6579","\\x77","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f7370656376657273696f6e","\\x312e30"}', '\x00ff77616974696e67', false, NULL, 1, NULL, NULL);
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (2, '2026-12-29 15:45:15.317908+00', '2026-12-29 15:45:15.317908+00', '2026-12-29 15:45:15.317908+00', '2026-12-29 15:45:15.052412+00', 1, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'poison', '', '01MB17M9RJAWPM95PP6BY174RK', '', 'no such stock', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x706f69736f6e","\\x","\\x30314d4231374d39524a4157504d39355050364259313734524b"}', '{"\\x63655f736f75726365","\\x73686f70","\\x63655f62697a6964","\\x706f69736f6e","\\x74656e616e74","\\x5a6fc3ab","\\x63655f6964","\\x30314d4231374d39524a4157504d39355050364259313734524b","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f74696d65","\\x323032362d31322d32395431353a34353a31352e3035323431325a","\\x63655f706172746974696f6e6b6579","\\x70","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f7370656376657273696f6e","\\x312e30"}', '\x00ff706f69736f6e', false, NULL, 1, NULL, NULL);
-INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (4, '2026-12-29 15:45:15.421933+00', '2026-12-29 15:45:15.421933+00', NULL, '2026-12-29 15:45:15.052416+00', 0, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'behind-poison', '', '01MB17M9RJEEP72D40GGB7W94G', '', '', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x626568696e642d706f69736f6e","\\x","\\x30314d4231374d39524a45455037324434304747423757393447"}', '{"\\x63655f706172746974696f6e6b6579","\\x70","\\x63655f74696d65","\\x323032362d31322d32395431353a34353a31352e3035323431365a","\\x63655f62697a6964","\\x626568696e642d706f69736f6e","\\x74656e616e74","\\x5a6fc3ab","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f6964","\\x30314d4231374d39524a45455037324434304747423757393447","\\x63655f74797065","\\x6f726465722e706c61636564","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f736f75726365","\\x73686f70"}', '\x00ff626568696e642d706f69736f6e', false, 'key', 2, NULL, NULL);
+INSERT INTO pgonce.http_response VALUES ('2226-11-11 19:00:49.169061+00', '\x688600786b6a802d944851e7720bdea5ee124aaaf85e0ef53a2b432e74d68acf', '\xe256cd0a66df04cd06592492bce56bbd431803774d5339a2c13e0c4fe645289d', '\x3dabb80571020607e8331ce7f387a0c3af5110c83ee82becfe9c8fe003b3d663450734f27738d98676dc6d5b34058e6a38cc9ca178f7f4fbb33613ebcfc0e9355efd5407fbecb09cb404d0c4e60519037bdbae356fb6eeb36b2d85900639247aba501b03e62e9e4c1b9b56c417c4eaa8d85a2214f60ef5355b01841d665a79334137cc32f221d184');
+INSERT INTO pgonce.http_token VALUES ('2226-11-11 19:00:49.171779+00', '\x5ad04cde6b4ab16d73d80b0ce1857b5aa865d4adadf6bfc1dfe255ee21a6420e');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 19:00:48.972786+00', '2026-12-29 19:00:49.002063+00', 6602400517840566892, 'applied', 'stock', 'shop', 'order.placed', '', '01MB1JTCP6VPDTVA7HS72R5VD4');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 19:00:48.973037+00', '2026-12-29 19:00:49.045629+00', -5713796429283574511, 'poison', 'stock', 'shop', 'order.placed', '', '01MB1JTCP6GADXJ4JEFRGMYW3P');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 19:00:48.973044+00', '2026-12-29 19:00:49.07221+00', -2694044160254280823, 'waiting', 'stock', 'shop', 'order.placed', '', '01MB1JTCP6JKDPHXKTBQRM72XT');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 19:00:48.973047+00', '2026-12-29 19:00:49.089819+00', 6168375387561822863, 'discarded-message', 'stock', 'shop', 'order.placed', '', '01MB1JTCP63ZY1JQ1JAWS0G93E');
+INSERT INTO pgonce.inbox VALUES ('2026-12-29 19:00:48.97304+00', '2026-12-29 19:00:49.090037+00', 1174480894983804810, 'behind-poison', 'stock', 'shop', 'order.placed', '', '01MB1JTCP6V2X73KA8XMN8C2G5');
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 19:00:49.045629+00', '2026-12-29 19:00:49.045629+00', '2026-12-29 19:00:49.045629+00', '2026-12-29 19:00:48.973037+00', 1, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'poison', '', '01MB1JTCP6GADXJ4JEFRGMYW3P', '', 'no such stock', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x706f69736f6e","\\x","\\x30314d42314a54435036474144584a344a454652474d59573350"}', '{"\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f62697a6964","\\x706f69736f6e","\\x74656e616e74","\\x5a6fc3ab","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f74696d65","\\x323032362d31322d32395431393a30303a34382e3937333033375a","\\x63655f6964","\\x30314d42314a54435036474144584a344a454652474d59573350","\\x63655f736f75726365","\\x73686f70","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f706172746974696f6e6b6579","\\x70"}', '\x00ff706f69736f6e', false, NULL, 1, NULL, NULL, NULL, NULL, 1);
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (2, '2026-12-29 19:00:49.07221+00', '2226-11-11 19:00:49.07221+00', NULL, '2026-12-29 19:00:48.973044+00', 0, false, false, 'stock', 'orders', 'w', 'shop', 'order.placed', 'waiting', '', '01MB1JTCP6JKDPHXKTBQRM72XT', '', 'not yet', '{"\\x6f7264657273","\\x77","\\x73686f70","\\x6f726465722e706c61636564","\\x77616974696e67","\\x","\\x30314d42314a544350364a4b445048584b544251524d37325854"}', '{"\\x63655f736f75726365","\\x73686f70","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f706172746974696f6e6b6579","\\x77","\\x63655f62697a6964","\\x77616974696e67","\\x74656e616e74","\\x5a6fc3ab","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f74696d65","\\x323032362d31322d32395431393a30303a34382e3937333034345a","\\x63655f6964","\\x30314d42314a544350364a4b445048584b544251524d37325854"}', '\x00ff77616974696e67', false, NULL, 1, NULL, NULL, NULL, NULL, 1);
+INSERT INTO pgonce.inbox_aside OVERRIDING SYSTEM VALUE VALUES (3, '2026-12-29 19:00:49.090037+00', '2026-12-29 19:00:49.090037+00', NULL, '2026-12-29 19:00:48.97304+00', 0, false, false, 'stock', 'orders', 'p', 'shop', 'order.placed', 'behind-poison', '', '01MB1JTCP6V2X73KA8XMN8C2G5', '', '', '{"\\x6f7264657273","\\x70","\\x73686f70","\\x6f726465722e706c61636564","\\x626568696e642d706f69736f6e","\\x","\\x30314d42314a5443503656325837334b4138584d4e3843324735"}', '{"\\x63655f736f75726365","\\x73686f70","\\x63655f62697a6964","\\x626568696e642d706f69736f6e","\\x636f6e74656e742d74797065","\\x6170706c69636174696f6e2f6f637465742d73747265616d","\\x63655f74797065","\\x6f726465722e706c61636564","\\x63655f706172746974696f6e6b6579","\\x70","\\x74656e616e74","\\x5a6fc3ab","\\x63655f74696d65","\\x323032362d31322d32395431393a30303a34382e39373330345a","\\x63655f7370656376657273696f6e","\\x312e30","\\x63655f6964","\\x30314d42314a5443503656325837334b4138584d4e3843324735"}', '\x00ff626568696e642d706f69736f6e', false, 'key', 2, NULL, NULL, NULL, NULL, 0);
 INSERT INTO pgonce.inbox_consumer VALUES ('stock', '-infinity', '{orders}', '{order.placed}', '{}', NULL);
-INSERT INTO pgonce.inbox_discarded VALUES (3, '2026-12-29 15:45:16.046713+00', 'stock', 'orders', 'e', 'shop', 'order.placed', 'discarded-message', '', '01MB17M9RJ4KMHFXHG4E4HN6J0', 'no such stock', 'on-call', 'sent by hand');
-INSERT INTO pgonce.inbox_intercept VALUES ('stock', 'shop', 'order.placed', 'intercepted', '', 'parked by an operator: it crashes', '2026-12-29 15:45:16.185408+00');
-INSERT INTO pgonce.machine_history OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 15:45:16.288443+00', 'orders', 'status', '1', 'pending', 'paid');
-INSERT INTO pgonce.message_history VALUES ('cbcaff12-0def-48de-a003-03c79aeb49e3', '2026-12-29 15:45:15.973003+00', '2026-12-29 15:45:15.16735+00', 0, true, 'failed', '', 'discarded-event', 'shop', 'order.placed', '', '01MB17M9RJGG65X68E8SXRSJGS', 'orders', 'd', 'rejected by the broker', '', '');
-INSERT INTO pgonce.message_history VALUES ('6867b6fe-ec5b-423e-bb14-6aedbe9a8c71', '2026-12-29 15:45:16.050606+00', '2026-12-29 15:45:15.406091+00', 1, true, 'failed', 'stock', 'discarded-message', 'shop', 'order.placed', '', '01MB17M9RJ4KMHFXHG4E4HN6J0', 'orders', 'e', 'no such stock', '', '');
-INSERT INTO pgonce.outbox VALUES (1, '2026-12-29 15:45:14.944242+00', NULL, '01MB17M9NTM66GSDHX56N1TNW4', 'shop', 'orders', 'order.placed', 'late', 'late', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6c617465');
-INSERT INTO pgonce.outbox VALUES (2, '2026-12-29 15:45:15.052141+00', NULL, '01MB17M9RJ71YFEC4CQ7N47AJ3', 'shop', 'orders', 'order.placed', 'a', 'applied', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6170706c696564');
-INSERT INTO pgonce.outbox VALUES (3, '2026-12-29 15:45:15.052399+00', NULL, '01MB17M9RJGMF7NAFX7R7D6975', 'shop', 'orders', 'order.placed', 'r', 'rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff72656a6563746564');
-INSERT INTO pgonce.outbox VALUES (4, '2026-12-29 15:45:15.052405+00', NULL, '01MB17M9RJ1Q8FS6DYTPR9AAX3', 'shop', 'orders', 'order.placed', 'r', 'behind-rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d72656a6563746564');
-INSERT INTO pgonce.outbox VALUES (5, '2026-12-29 15:45:15.052409+00', NULL, '01MB17M9RJGG65X68E8SXRSJGS', 'shop', 'orders', 'order.placed', 'd', 'discarded-event', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6576656e74');
-INSERT INTO pgonce.outbox VALUES (6, '2026-12-29 15:45:15.052412+00', NULL, '01MB17M9RJAWPM95PP6BY174RK', 'shop', 'orders', 'order.placed', 'p', 'poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff706f69736f6e');
-INSERT INTO pgonce.outbox VALUES (7, '2026-12-29 15:45:15.052416+00', NULL, '01MB17M9RJEEP72D40GGB7W94G', 'shop', 'orders', 'order.placed', 'p', 'behind-poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d706f69736f6e');
-INSERT INTO pgonce.outbox VALUES (8, '2026-12-29 15:45:15.052419+00', NULL, '01MB17M9RJGD2RH9D3R291MDNT', 'shop', 'orders', 'order.placed', 'w', 'waiting', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff77616974696e67');
-INSERT INTO pgonce.outbox VALUES (9, '2026-12-29 15:45:15.052428+00', NULL, '01MB17M9RJ4KMHFXHG4E4HN6J0', 'shop', 'orders', 'order.placed', 'e', 'discarded-message', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6d657373616765');
-INSERT INTO pgonce.outbox VALUES (10, '2026-12-29 15:45:16.147168+00', NULL, '01MB17MATZV4NMF9ENW2ASC8T6', 'shop', 'orders', 'order.placed', 'a', 'pending', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff70656e64696e67');
-INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (3, 1, '2026-12-29 15:45:15.16735+00', 'orders', 'r', 'rejected by the broker');
+INSERT INTO pgonce.inbox_discarded VALUES (4, '2026-12-29 19:00:49.150758+00', 'stock', 'orders', 'e', 'shop', 'order.placed', 'discarded-message', '', '01MB1JTCP63ZY1JQ1JAWS0G93E', 'no such stock', 'on-call', 'sent by hand');
+INSERT INTO pgonce.inbox_intercept VALUES ('stock', 'shop', 'order.placed', 'intercepted', '', 'parked by an operator: it crashes', '2026-12-29 19:00:49.166688+00');
+INSERT INTO pgonce.machine_history OVERRIDING SYSTEM VALUE VALUES (1, '2026-12-29 19:00:49.176363+00', 'orders', 'status', '1', 'pending', 'paid');
+INSERT INTO pgonce.message_history VALUES ('065da532-2dfe-44cb-8dbf-89b767f9fd20', '2026-12-29 19:00:49.145664+00', '2026-12-29 19:00:49.022013+00', 0, true, 'failed', '', 'discarded-event', 'shop', 'order.placed', '', '01MB1JTCP691BV7GD2H8QTM3XG', 'orders', 'd', 'rejected by the broker', '', '');
+INSERT INTO pgonce.message_history VALUES ('5a46fa9e-f060-490f-8fd3-946f3e4211fa', '2026-12-29 19:00:49.151596+00', '2026-12-29 19:00:49.089819+00', 1, true, 'failed', 'stock', 'discarded-message', 'shop', 'order.placed', '', '01MB1JTCP63ZY1JQ1JAWS0G93E', 'orders', 'e', 'no such stock', '', '');
+INSERT INTO pgonce.outbox VALUES (1, '2026-12-29 19:00:48.94825+00', NULL, '01MB1JTCNECMXMQZ9WSFA3712G', 'shop', 'orders', 'order.placed', 'late', 'late', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6c617465');
+INSERT INTO pgonce.outbox VALUES (2, '2026-12-29 19:00:48.972786+00', NULL, '01MB1JTCP6VPDTVA7HS72R5VD4', 'shop', 'orders', 'order.placed', 'a', 'applied', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6170706c696564');
+INSERT INTO pgonce.outbox VALUES (3, '2026-12-29 19:00:48.973025+00', NULL, '01MB1JTCP6N6SV8NC3VAJK5YZX', 'shop', 'orders', 'order.placed', 'r', 'rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff72656a6563746564');
+INSERT INTO pgonce.outbox VALUES (4, '2026-12-29 19:00:48.97303+00', NULL, '01MB1JTCP6D85Q6F5K03MCWV1K', 'shop', 'orders', 'order.placed', 'r', 'behind-rejected', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d72656a6563746564');
+INSERT INTO pgonce.outbox VALUES (5, '2026-12-29 19:00:48.973034+00', NULL, '01MB1JTCP691BV7GD2H8QTM3XG', 'shop', 'orders', 'order.placed', 'd', 'discarded-event', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6576656e74');
+INSERT INTO pgonce.outbox VALUES (6, '2026-12-29 19:00:48.973037+00', NULL, '01MB1JTCP6GADXJ4JEFRGMYW3P', 'shop', 'orders', 'order.placed', 'p', 'poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff706f69736f6e');
+INSERT INTO pgonce.outbox VALUES (7, '2026-12-29 19:00:48.97304+00', NULL, '01MB1JTCP6V2X73KA8XMN8C2G5', 'shop', 'orders', 'order.placed', 'p', 'behind-poison', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff626568696e642d706f69736f6e');
+INSERT INTO pgonce.outbox VALUES (8, '2026-12-29 19:00:48.973044+00', NULL, '01MB1JTCP6JKDPHXKTBQRM72XT', 'shop', 'orders', 'order.placed', 'w', 'waiting', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff77616974696e67');
+INSERT INTO pgonce.outbox VALUES (9, '2026-12-29 19:00:48.973047+00', NULL, '01MB1JTCP63ZY1JQ1JAWS0G93E', 'shop', 'orders', 'order.placed', 'e', 'discarded-message', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff6469736361726465642d6d657373616765');
+INSERT INTO pgonce.outbox VALUES (10, '2026-12-29 19:00:49.15969+00', NULL, '01MB1JTCW5RSCRR1XNC9MDFWWQ', 'shop', 'orders', 'order.placed', 'a', 'pending', '', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff70656e64696e67');
+INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (3, 1, '2026-12-29 19:00:49.022013+00', 'orders', 'r', 'rejected by the broker');
 INSERT INTO pgonce.outbox_aside OVERRIDING SYSTEM VALUE VALUES (4, 3, NULL, 'orders', 'r', '');
-INSERT INTO pgonce.outbox_cursor VALUES (true, '', 1, 2, '1970-01-01 00:00:00+00', 9, '01MB17M9RJ4KMHFXHG4E4HN6J0', '2026-12-29 15:45:15.052428+00');
-INSERT INTO pgonce.outbox_discarded VALUES (5, '2026-12-29 15:45:15.932503+00', '01MB17M9RJGG65X68E8SXRSJGS', 'discarded-event', 'orders', 'd', 'on-call', 'sent by hand');
-INSERT INTO pgonce.outbox_gap VALUES (1, 1, '2026-12-29 15:45:15.228056+00');
-INSERT INTO pgonce.outbox_published VALUES (9, '2026-12-29 15:45:15.228056+00', false);
-INSERT INTO pgonce.outbox_report VALUES (true, 1, '2026-12-29 15:45:15.175887+00', '00:00:06', '00:00:01', NULL, '[]', 0);
-INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2026-12-29 15:45:16.147929+00', 1, '2026-12-29 15:45:16.147315+00', '01MB17MATZBB5SATHJVHR47BBB', 'shop', 'orders', 'order.placed', 's', 'due', 'after:0.001s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff647565');
-INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2226-11-11 15:45:16.146929+00', 2, '2026-12-29 15:45:16.147698+00', '01MB17MATZ2NE0472GTK1G1JMR', 'shop', 'orders', 'order.placed', 's', 'distant', 'after:6307200000s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff64697374616e74');
-INSERT INTO pgonce.outbox_unparked VALUES ('orders', '757');
-INSERT INTO pgonce.schema_version VALUES (1, 0, true, '2026-12-29 15:45:14.264981+00');
-INSERT INTO pgonce.schema_version VALUES (2, 1, true, '2026-12-29 15:45:14.385586+00');
-INSERT INTO pgonce.schema_version VALUES (3, 2, true, '2026-12-29 15:45:14.57858+00');
-INSERT INTO pgonce.schema_version VALUES (4, 3, true, '2026-12-29 15:45:14.711461+00');
-INSERT INTO pgonce.schema_version VALUES (5, 4, true, '2026-12-29 15:45:14.743401+00');
-INSERT INTO pgonce.schema_version VALUES (6, 5, true, '2026-12-29 15:45:14.783166+00');
-INSERT INTO pgonce.schema_version VALUES (7, 6, true, '2026-12-29 15:45:14.823214+00');
-INSERT INTO pgonce.schema_version VALUES (8, 7, true, '2026-12-29 15:45:14.859228+00');
-INSERT INTO pgonce.schema_version VALUES (9, 8, true, '2026-12-29 15:45:14.867985+00');
-INSERT INTO pgonce.schema_version VALUES (10, 9, true, '2026-12-29 15:45:14.869357+00');
-INSERT INTO pgonce.schema_version VALUES (11, 10, true, '2026-12-29 15:45:14.886596+00');
-INSERT INTO pgonce.schema_version VALUES (12, 11, true, '2026-12-29 15:45:14.897202+00');
-INSERT INTO public.orders VALUES (1, 'paid', 'XHYTDLOZ25JC7SI6ZSIVERRFS2');
+INSERT INTO pgonce.outbox_cursor VALUES (true, '', 1, 3, '1970-01-01 00:00:00+00', 9, '01MB1JTCP63ZY1JQ1JAWS0G93E', '2026-12-29 19:00:48.973047+00', NULL, NULL);
+INSERT INTO pgonce.outbox_discarded VALUES (5, '2026-12-29 19:00:49.141557+00', '01MB1JTCP691BV7GD2H8QTM3XG', 'discarded-event', 'orders', 'd', 'on-call', 'sent by hand');
+INSERT INTO pgonce.outbox_gap VALUES (1, 1, '2026-12-29 19:00:49.0542+00');
+INSERT INTO pgonce.outbox_published VALUES (9, '2026-12-29 19:00:49.0542+00', false);
+INSERT INTO pgonce.outbox_report VALUES (true, 1, '2026-12-29 19:00:49.015604+00', '00:00:06', '00:00:01', NULL, '[]', 0);
+INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2026-12-29 19:00:49.160535+00', 1, '2026-12-29 19:00:49.159805+00', '01MB1JTCW5QFFCK9FA16V7389E', 'shop', 'orders', 'order.placed', 's', 'due', 'after:0.001s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff647565');
+INSERT INTO pgonce.outbox_scheduled OVERRIDING SYSTEM VALUE VALUES ('2226-11-11 19:00:49.159535+00', 2, '2026-12-29 19:00:49.16008+00', '01MB1JTCW579R8SKXF3YQWW875', 'shop', 'orders', 'order.placed', 's', 'distant', 'after:6307200000s', 'application/octet-stream', '{"tenant": "Zoë"}', '\x00ff64697374616e74');
+INSERT INTO pgonce.outbox_unparked VALUES ('orders', '778');
+INSERT INTO pgonce.schema_version VALUES (1, 0, true, '2026-12-29 19:00:48.786795+00');
+INSERT INTO pgonce.schema_version VALUES (2, 1, true, '2026-12-29 19:00:48.795798+00');
+INSERT INTO pgonce.schema_version VALUES (3, 2, true, '2026-12-29 19:00:48.815221+00');
+INSERT INTO pgonce.schema_version VALUES (4, 3, true, '2026-12-29 19:00:48.83194+00');
+INSERT INTO pgonce.schema_version VALUES (5, 4, true, '2026-12-29 19:00:48.837634+00');
+INSERT INTO pgonce.schema_version VALUES (6, 5, true, '2026-12-29 19:00:48.847181+00');
+INSERT INTO pgonce.schema_version VALUES (7, 6, true, '2026-12-29 19:00:48.854875+00');
+INSERT INTO pgonce.schema_version VALUES (8, 7, true, '2026-12-29 19:00:48.859736+00');
+INSERT INTO pgonce.schema_version VALUES (9, 8, true, '2026-12-29 19:00:48.865039+00');
+INSERT INTO pgonce.schema_version VALUES (10, 9, true, '2026-12-29 19:00:48.8689+00');
+INSERT INTO pgonce.schema_version VALUES (11, 10, true, '2026-12-29 19:00:48.885803+00');
+INSERT INTO pgonce.schema_version VALUES (12, 11, true, '2026-12-29 19:00:48.889409+00');
+INSERT INTO pgonce.schema_version VALUES (13, 12, true, '2026-12-29 19:00:48.898962+00');
+INSERT INTO pgonce.schema_version VALUES (14, 13, true, '2026-12-29 19:00:48.902015+00');
+INSERT INTO pgonce.schema_version VALUES (15, 14, true, '2026-12-29 19:00:48.907028+00');
+INSERT INTO pgonce.schema_version VALUES (16, 15, true, '2026-12-29 19:00:48.912999+00');
+INSERT INTO pgonce.schema_version VALUES (17, 16, true, '2026-12-29 19:00:48.919141+00');
+INSERT INTO pgonce.schema_version VALUES (18, 17, true, '2026-12-29 19:00:48.92731+00');
+INSERT INTO public.orders VALUES (1, 'paid', 'J365GPGL6ABEOHAXMNXU5FDTKU');
 SELECT pg_catalog.setval('pgonce.inbox_aside_seq_seq', 4, true);
 SELECT pg_catalog.setval('pgonce.machine_history_seq_seq', 1, true);
 SELECT pg_catalog.setval('pgonce.outbox_aside_seq_seq', 3, true);
 SELECT pg_catalog.setval('pgonce.outbox_position', 10, true);
 SELECT pg_catalog.setval('pgonce.outbox_scheduled_seq_seq', 2, true);
-SELECT pg_catalog.setval('pgonce.schema_version_id_seq', 12, true);
+SELECT pg_catalog.setval('pgonce.schema_version_id_seq', 18, true);
 SELECT pg_catalog.setval('pgonce.standby_probe', 1, false);
 ALTER TABLE ONLY pgonce.erasure
     ADD CONSTRAINT erasure_pkey PRIMARY KEY (id);
@@ -1214,8 +1583,14 @@ ALTER TABLE ONLY pgonce.inbox_aside
     ADD CONSTRAINT inbox_aside_pkey PRIMARY KEY (consumer, topic, key, seq);
 ALTER TABLE ONLY pgonce.inbox_consumer
     ADD CONSTRAINT inbox_consumer_pkey PRIMARY KEY (consumer);
+ALTER TABLE ONLY pgonce.inbox_cursor
+    ADD CONSTRAINT inbox_cursor_pkey PRIMARY KEY (consumer, outbox);
 ALTER TABLE ONLY pgonce.inbox_discarded
     ADD CONSTRAINT inbox_discarded_pkey PRIMARY KEY (biz_id, seq);
+ALTER TABLE ONLY pgonce.inbox_gap
+    ADD CONSTRAINT inbox_gap_pkey PRIMARY KEY (consumer, outbox, first);
+ALTER TABLE ONLY pgonce.inbox_gate
+    ADD CONSTRAINT inbox_gate_pkey PRIMARY KEY (consumer, gate);
 ALTER TABLE ONLY pgonce.inbox_intercept
     ADD CONSTRAINT inbox_intercept_pkey PRIMARY KEY (consumer, biz_id, source, type, occurrence);
 ALTER TABLE ONLY pgonce.inbox_limit
@@ -1246,10 +1621,16 @@ ALTER TABLE ONLY pgonce.outbox_discarded
     ADD CONSTRAINT outbox_discarded_pkey PRIMARY KEY ("position", id);
 ALTER TABLE ONLY pgonce.outbox_gap
     ADD CONSTRAINT outbox_gap_pkey PRIMARY KEY (first);
+ALTER TABLE ONLY pgonce.outbox_left_alone
+    ADD CONSTRAINT outbox_left_alone_pkey PRIMARY KEY (topic, after);
 ALTER TABLE ONLY pgonce.outbox
     ADD CONSTRAINT outbox_pkey PRIMARY KEY ("position");
 ALTER TABLE ONLY pgonce.outbox_published
     ADD CONSTRAINT outbox_published_pkey PRIMARY KEY (late, "position");
+ALTER TABLE ONLY pgonce.outbox_reader
+    ADD CONSTRAINT outbox_reader_pkey PRIMARY KEY (consumer, inbox);
+ALTER TABLE ONLY pgonce.outbox_recurring
+    ADD CONSTRAINT outbox_recurring_pkey PRIMARY KEY (biz_id, source, type);
 ALTER TABLE ONLY pgonce.outbox_report
     ADD CONSTRAINT outbox_report_pkey PRIMARY KEY (only_row);
 ALTER TABLE ONLY pgonce.outbox_rewind
@@ -1258,6 +1639,8 @@ ALTER TABLE ONLY pgonce.outbox_scheduled
     ADD CONSTRAINT outbox_scheduled_pkey PRIMARY KEY (due_at, seq);
 ALTER TABLE ONLY pgonce.outbox_unparked
     ADD CONSTRAINT outbox_unparked_pkey PRIMARY KEY (topic, xid);
+ALTER TABLE ONLY pgonce.saga
+    ADD CONSTRAINT saga_pkey PRIMARY KEY (id, name, tenant, consumer);
 ALTER TABLE ONLY pgonce.schema_version
     ADD CONSTRAINT schema_version_pkey PRIMARY KEY (id);
 CREATE INDEX erasure_name ON pgonce.erasure USING btree (COALESCE(key, biz_id));
@@ -1268,7 +1651,8 @@ CREATE INDEX inbox_aside_behind ON pgonce.inbox_aside USING btree (consumer, top
 CREATE INDEX inbox_aside_biz_id ON pgonce.inbox_aside USING btree (biz_id);
 CREATE INDEX inbox_aside_due ON pgonce.inbox_aside USING btree (consumer, retry_at, seq) WHERE ((parked_at IS NULL) AND (waits_for IS NULL));
 CREATE INDEX inbox_aside_failing ON pgonce.inbox_aside USING btree (consumer) WHERE ((reason <> ''::text) AND (waits_for IS NULL));
-CREATE INDEX inbox_aside_gated ON pgonce.inbox_aside USING btree (consumer, waits_for) WHERE (waits_for <> 'key'::text);
+CREATE INDEX inbox_aside_gated ON pgonce.inbox_aside USING btree (consumer, waits_for, retry_at, seq) WHERE ((waits_for <> 'key'::text) AND (parked_at IS NULL));
+CREATE INDEX inbox_aside_leased ON pgonce.inbox_aside USING btree (consumer, waits_for, lease) WHERE (lease IS NOT NULL);
 CREATE INDEX inbox_aside_listed_failing ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NULL) AND (reason <> ''::text));
 CREATE INDEX inbox_aside_listed_parked ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NOT NULL));
 CREATE INDEX inbox_aside_listed_waiting ON pgonce.inbox_aside USING btree (consumer, seq) WHERE ((seq > 0) AND (parked_at IS NULL));
@@ -1287,7 +1671,12 @@ CREATE INDEX outbox_aside_topic ON pgonce.outbox_aside USING btree (topic, seq);
 CREATE INDEX outbox_biz_id ON pgonce.outbox USING btree (biz_id);
 CREATE INDEX outbox_created_at ON pgonce.outbox USING brin (created_at) WITH (autosummarize='on');
 CREATE INDEX outbox_discarded_age ON pgonce.outbox_discarded USING btree (discarded_at);
+CREATE INDEX outbox_recurring_id ON pgonce.outbox_recurring USING btree (id);
+CREATE INDEX outbox_recurring_invalid ON pgonce.outbox_recurring USING btree (declared_at) WHERE (problem <> ''::text);
+CREATE INDEX outbox_recurring_next ON pgonce.outbox_recurring USING btree (next_at);
 CREATE INDEX outbox_scheduled_biz_id ON pgonce.outbox_scheduled USING btree (biz_id);
+CREATE INDEX saga_age ON pgonce.saga USING btree (consumer, name, status, ended_at) WHERE (ended_at IS NOT NULL);
+CREATE INDEX saga_open ON pgonce.saga USING btree (consumer, name, stuck_at) WHERE (ended_at IS NULL);
 CREATE TRIGGER inbox_release_next AFTER DELETE ON pgonce.inbox_aside REFERENCING OLD TABLE AS gone FOR EACH STATEMENT EXECUTE FUNCTION pgonce.inbox_release_next();
 CREATE TRIGGER note_failure AFTER DELETE ON pgonce.inbox_aside FOR EACH ROW WHEN (((old.parked_at IS NOT NULL) OR (old.attempts > 0))) EXECUTE FUNCTION pgonce.note_history();
 CREATE TRIGGER note_failure AFTER DELETE ON pgonce.outbox_aside FOR EACH ROW WHEN ((old.parked_at IS NOT NULL)) EXECUTE FUNCTION pgonce.note_history();
