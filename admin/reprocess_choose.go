@@ -48,7 +48,7 @@ func (h head) event() outboxstore.Published {
 
 func keyOf(e outboxstore.Published) inboxstore.Key { return inboxstore.Key{Topic: e.Topic, Key: e.Key} }
 
-// chosen leaves the topic and the key to the walk.
+// chosen leaves the tenant, the topic and the key to the walk.
 func (r *reprocessor) chosen(e outboxstore.Published) bool {
 	return (r.Type == "" || e.Type == r.Type) && (r.BizID == "" || e.BizID == r.BizID) &&
 		!e.Time.Before(r.Since) && (r.Until.IsZero() || e.Time.Before(r.Until))
@@ -96,7 +96,7 @@ func (r *reprocessor) judge(e outboxstore.Published, f inboxstore.Fate, seen map
 // and with their fates, the events that are chosen or of a key with a chosen one.
 func (r *reprocessor) walk(ctx context.Context, visit func([]outboxstore.Published, []fate) error) error {
 	seen := map[identity.Parts]bool{}
-	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, r.before, func(w outboxstore.Window) error {
+	return r.outbox.WalkFrom(ctx, operatordb.Selector{Tenant: r.Tenant, Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, r.before, func(w outboxstore.Window) error {
 		events, err := w.Originals(ctx, r.inbox.Topics)
 		if err != nil {
 			return err
@@ -167,7 +167,7 @@ func (r *reprocessor) findMisplaced(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return r.outbox.WalkFrom(ctx, operatordb.Selector{Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, 0, each(func(e outboxstore.Published) {
+	return r.outbox.WalkFrom(ctx, operatordb.Selector{Tenant: r.Tenant, Topic: r.Topic, Key: folded(r.Tenant, r.Key)}, 0, each(func(e outboxstore.Published) {
 		latest, chosen := newest[keyOf(e)]
 		switch at := e.Time.Add(timeSlack); {
 		case !chosen:

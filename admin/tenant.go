@@ -13,7 +13,7 @@ func folded(tenant, name string) string {
 	if name == "" || identity.Typed(name) != identity.Stored(name) {
 		return name
 	}
-	return identity.Fold(tenant, name)
+	return identity.Fold(tenant, identity.Plain(tenant, name)) // A handler's Source is folded already.
 }
 
 // unfolded takes the tenant out of a stored source and key.

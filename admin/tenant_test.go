@@ -37,20 +37,24 @@ func TestSelectorsKeepToATenant(t *testing.T) {
 	// The long key fits an inbox as it is only without a tenant.
 	for _, key := range []string{"k", strings.Repeat("k", 250)} {
 		b, ctx := newTenantBooks(t, key), t.Context()
-		report, err := b.Reprocess(ctx, admin.ReprocessOptions{Consumer: "stock", Tenant: "acme", Key: key, DryRun: true})
-		require.NoError(t, err)
-		require.EqualValues(t, 1, report.Events)
+		for _, o := range []admin.ReprocessOptions{{Key: key}, {BizID: "1001"}, {Topic: "orders"}, {}} {
+			o.Consumer, o.Tenant, o.DryRun = "stock", "acme", true
+			report, err := b.Reprocess(ctx, o)
+			require.NoError(t, err)
+			require.EqualValues(t, 1, report.Events, "%+v", o)
+		}
 		b.parkAllInInbox()
 		b.exec(`INSERT INTO {schema}.outbox_aside (position, topic, key, parked_at) SELECT position, topic, key, now() FROM {schema}.outbox`)
 		for sel, want := range map[admin.Selector][]string{
-			{BizID: "1001"}:                  {"acme", "a/%", ""},
-			{Tenant: "a/%"}:                  {"a/%"},
-			{Tenant: "acme", BizID: "1001"}:  {"acme"},
-			{Tenant: "acme", Key: key}:       {"acme"},
-			{Tenant: "acme", Source: "shop"}: {"acme"},
-			{Tenant: "a"}:                    nil,
-			{Key: key}:                       {""},
-			{Source: "shop"}:                 {""},
+			{BizID: "1001"}:                                     {"acme", "a/%", ""},
+			{Tenant: "a/%"}:                                     {"a/%"},
+			{Tenant: "acme", BizID: "1001"}:                     {"acme"},
+			{Tenant: "acme", Key: key}:                          {"acme"},
+			{Tenant: "acme", Source: "shop"}:                    {"acme"},
+			{Tenant: "acme", Source: "pgonce-tenant:acme/shop"}: {"acme"},
+			{Tenant: "a"}:                                       nil,
+			{Key: key}:                                          {""},
+			{Source: "shop"}:                                    {""},
 		} {
 			scheduled, err := b.Scheduled(ctx, sel, "", 10)
 			require.NoError(t, err)
@@ -73,7 +77,7 @@ func TestSelectorsKeepToATenant(t *testing.T) {
 		changes(t, 1)(b.CancelScheduled(ctx, admin.Selector{Tenant: "acme"}))
 		changes(t, 1)(b.Park(ctx, admin.Selector{Consumer: "stock", Tenant: "acme", Source: "shop", Type: "placed", BizID: "1002"}, ""))
 		require.Equal(t, []string{"pgonce-tenant:acme/shop"}, b.texts(`SELECT source FROM {schema}.inbox_intercept`))
-		_, err = b.Parked(ctx, admin.Selector{Consumer: "stock", Tenant: "\x00"}, 10)
+		_, err := b.Parked(ctx, admin.Selector{Consumer: "stock", Tenant: "\x00"}, 10)
 		require.ErrorIs(t, err, admin.ErrInvalid)
 	}
 }

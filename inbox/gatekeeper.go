@@ -107,10 +107,7 @@ func (g *gatekeeper) want(gate string, at time.Time) {
 // unlockAndWake ends a change that the loop should act on.
 func (g *gatekeeper) unlockAndWake() {
 	g.mu.Unlock()
-	select {
-	case g.wake <- struct{}{}:
-	default:
-	}
+	pace.Signal(g.wake)
 }
 
 // notice takes note of the jobs that a worker has left in inbox_aside, so that they need not wait for a survey.

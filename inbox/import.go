@@ -39,7 +39,7 @@ func (in *Inbox) Import(ctx context.Context, ids iter.Seq2[Identity, error]) (ad
 	var read int64
 	for id, err := range ids {
 		read++
-		if err == nil && (id.Source == "" || id.Type == "" || id.BizID == "") {
+		if _, source := identity.UnfoldSource(id.Source); err == nil && (source == "" || id.Type == "" || id.BizID == "") {
 			err = fmt.Errorf("%q has an empty part: give a source, a type and a biz ID", id.stored())
 		}
 		if err != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/pgonce/pgonce/inbox/internal/state"
 	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/lockstep"
+	"github.com/pgonce/pgonce/internal/pace"
 )
 
 // This file is all that the inbox does for pgoncetest.
@@ -193,9 +194,6 @@ func (r *rest) waitEnded(wait time.Duration) {
 
 func (r *rest) mayHaveBegun() {
 	if r != nil {
-		select {
-		case r.wake <- struct{}{}:
-		default:
-		}
+		pace.Signal(r.wake)
 	}
 }

@@ -135,7 +135,8 @@ func (in *Inbox) once(ctx context.Context, ids []Identity, tx callerTx, fn func(
 func storedIdentities(ids []Identity) ([]identity.Parts, error) {
 	stored := make([]identity.Parts, len(ids))
 	for i, id := range ids {
-		for _, part := range [][2]string{{"Source", id.Source}, {"Type", id.Type}, {"BizID", id.BizID}} {
+		_, source := identity.UnfoldSource(id.Source)
+		for _, part := range [][2]string{{"Source", source}, {"Type", id.Type}, {"BizID", id.BizID}} {
 			if part[1] != "" {
 				continue
 			}

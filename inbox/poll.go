@@ -32,10 +32,7 @@ func (r *run) keepPolling(ctx context.Context, wait time.Duration) {
 }
 
 func (r *run) pollSoon() {
-	select {
-	case r.pollWanted <- struct{}{}:
-	default:
-	}
+	pace.Signal(r.pollWanted)
 }
 
 // poll returns how long the next one may wait.

@@ -114,8 +114,10 @@ func TestIdentifyKeepsOrNamesATenant(t *testing.T) {
 	bad := with(record("k", 0), "org", "initech")
 	bad.Payload = []byte("{")
 	c.send(bad, with(record("long", 0), "org", strings.Repeat("t", 255))).await()
-	require.Equal(t, 1, w.count(parkedRows+` AND key = 'pgonce-tenant:initech/k'`), "the key is the tenant's too")
+	require.Equal(t, 1, w.count(parkedRows+` AND key = 'k'`))
 	require.Equal(t, 1, w.count(parkedRows+` AND reason LIKE '%hash the tenant'`))
+	c.send(with(record("long", 1), "org", "hooli")).await()
+	require.Equal(t, 2, w.count(aside+` WHERE key = 'long'`), "a record without an identity holds its key for every tenant")
 }
 
 // A consumer of the first release knows no tenants, and takes the folded source as it is.

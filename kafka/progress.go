@@ -3,6 +3,7 @@ package kafka
 import (
 	"sync"
 
+	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/place"
 )
 
@@ -93,8 +94,5 @@ func (p *progress) finish(done *delivery, err error) bool {
 
 // wake signals on a channel with room for one value, and never blocks.
 func wake(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
-	}
+	pace.Signal(waiter)
 }

@@ -168,3 +168,14 @@ func TestBaggageIsBoundedAndLeavesTheApplicationsHeaderAlone(t *testing.T) {
 		require.True(t, 20 < sent.Len() && sent.Len() <= wire.MaxBaggageMembers, sent.Len())
 	}
 }
+
+func TestEachPublishedMessageHasItsOwnContextsTenant(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "")
+	var messages []*message.Message
+	for _, tenant := range []string{"acme", "globex", ""} {
+		messages = append(messages, message.NewMessageWithContext(outbox.WithTenant(t.Context(), tenant), "1001", nil))
+	}
+	r.inTx(func(tx pgx.Tx) { require.NoError(t, r.box.Publisher(tx).Publish("orders", messages...)) })
+	require.Equal(t, []string{"acme", "globex", ""}, r.texts("SELECT "+r.schema+".tenant_of(source) FROM "+r.schema+".outbox ORDER BY position"))
+}

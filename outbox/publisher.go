@@ -6,6 +6,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgonce/pgonce/internal/handling"
 	"github.com/pgonce/pgonce/internal/identity"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/wire"
@@ -42,7 +43,7 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 		// A message that was consumed and is published again has its tenant folded in.
 		tenant, _ := identity.Unfold(m.Metadata[wire.Source])
 		events[i] = Event{
-			Tenant:  tenant,
+			Tenant:  cmp.Or(tenant, handling.Tenant(m.Context())),
 			Topic:   topic,
 			Type:    cmp.Or(m.Metadata[wire.Type], m.Metadata[cqrsName], topic),
 			Key:     identity.Plain(tenant, m.Metadata[wire.Key]),
@@ -56,7 +57,8 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 			}
 		}
 	}
-	_, err := p.box.enqueue(messages[0].Context(), p.exec, events...)
+	// The first message's context must not give its tenant to the others.
+	_, err := p.box.enqueue(WithTenant(messages[0].Context(), ""), p.exec, events...)
 	return err
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 	"github.com/pgonce/pgonce/internal/inboxstore"
 	"github.com/pgonce/pgonce/internal/lockstep"
+	"github.com/pgonce/pgonce/internal/pace"
 )
 
 // consumer is an inbox that the harness runs, and that inbox's source.
@@ -109,10 +110,7 @@ func (c *consumer) give(messages []inbox.Message) {
 // Only an inbox that is stopping gives a record up, and await reports that.
 func (c *consumer) done(err error) {
 	if err == nil && c.unanswered.Add(-1) == 0 {
-		select {
-		case c.answered <- struct{}{}:
-		default:
-		}
+		pace.Signal(c.answered)
 	}
 }
 

@@ -37,6 +37,13 @@ func Unfold(folded string) (tenant, text string) {
 	return tenant, text
 }
 
+// UnfoldSource is Unfold for a source that a program has made, which may be empty but for its tenant.
+func UnfoldSource(folded string) (tenant, source string) {
+	const filler = "."
+	tenant, source = Unfold(folded + filler)
+	return tenant, strings.TrimSuffix(source, filler)
+}
+
 // Plain takes a known tenant out of a key. A key that has another, or none, stays as it is.
 func Plain(tenant, key string) string {
 	if its, plain := Unfold(key); its == tenant {

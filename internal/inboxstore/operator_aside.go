@@ -11,9 +11,11 @@ import (
 // A Selector as a condition on the row a: first the part that is an identity, then all of it.
 const opIdentityChosenSQL = `a.consumer = @consumer AND (@biz_id::text = '' OR a.biz_id = @biz_id)
 	AND (@source::text = '' OR a.source = @source) AND (@type::text = '' OR a.type = @type)
-	AND (@occurrence::text = '' OR a.occurrence = @occurrence) AND ` + operatordb.OfTenant
+	AND (@occurrence::text = '' OR a.occurrence = @occurrence)`
 
-const opInboxChosenSQL = opIdentityChosenSQL + ` AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
+// A record without an identity has its tenant only in its key.
+const opInboxChosenSQL = opIdentityChosenSQL + ` AND (` + operatordb.OfTenant + ` OR a.source = '' AND {schema}.tenant_of(a.key) = @tenant)
+	AND (@id::text = '' OR a.message_id = @id) AND (@seq::bigint = 0 OR a.seq = @seq)
 	AND (@topic::text = '' OR a.topic = @topic) AND (@key::text = '' OR a.key = @key)`
 
 // When the row was parked or else set aside.
@@ -35,7 +37,7 @@ const opInBatchSQL = operatordb.InBatch + ` AND ` + opFailureChosenSQL
 const opInterceptMeantSQL = `(@intercepted::boolean OR @id::text <> '' OR @biz_id::text <> '' OR @seq::bigint <> 0)`
 
 // An inbox_intercept row has only an identity, a reason and a time.
-const opInterceptChosenSQL = opIdentityChosenSQL + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0
+const opInterceptChosenSQL = opIdentityChosenSQL + ` AND ` + operatordb.OfTenant + ` AND @id::text = '' AND @topic::text = '' AND @key::text = '' AND @seq::bigint = 0
 	AND strpos(a.reason, @error::text) > 0
 	AND (@since::timestamptz IS NULL OR a.created_at >= @since) AND (@until::timestamptz IS NULL OR a.created_at < @until)`
 

@@ -3,6 +3,8 @@ package filter
 import (
 	"context"
 	"sync"
+
+	"github.com/pgonce/pgonce/internal/pace"
 )
 
 // Mailbox is a queue for one reader, whose writers never wait.
@@ -24,10 +26,7 @@ func (m *Mailbox[T]) Put(limit int, values ...T) bool {
 		return false
 	}
 	m.waiting = append(m.waiting, values...)
-	select {
-	case m.arrived <- struct{}{}:
-	default:
-	}
+	pace.Signal(m.arrived)
 	return true
 }
 

@@ -87,10 +87,8 @@ func readOnce(rec Record, custom Custom) (Event, error) {
 	if m.Key = rec.Key; m.Key == "" {
 		m.Key = cmp.Or(rec.Headers[wire.Key], m.Identity.BizID)
 	}
-	// A producer that names a tenant folds it into the key too. Config.Identify cannot.
-	if tenant, _ := identity.Unfold(id.Source); tenant != "" && tenant != sentTenant(rec) {
-		m.Key = identity.Fold(tenant, identity.Plain(sentTenant(rec), m.Key))
-	}
+	// A tenant that only Config.Identify names is not folded into the key. A record for which
+	// that fails has no known tenant, and must still hold the later records of its key.
 	return m, err
 }
 

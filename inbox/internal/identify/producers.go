@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/pgonce/pgonce/internal/detach"
 	"github.com/pgonce/pgonce/internal/identity"
@@ -64,10 +63,7 @@ func identityOf(rec Record, custom Custom) (id identity.Parts, err error) {
 		if id, err = custom(rec); err != nil {
 			return id, fmt.Errorf("Config.Identify: %w", err)
 		}
-		// Unfold refuses a tenant before an empty source, which Identity.ForTenant may make.
-		const filler = "."
-		tenant, id.Source = identity.Unfold(id.Source + filler)
-		id.Source = strings.TrimSuffix(id.Source, filler)
+		tenant, id.Source = identity.UnfoldSource(id.Source)
 		id.Source, id.Type = cmp.Or(id.Source, rec.Topic), cmp.Or(id.Type, rec.Topic)
 	}
 	if id.BizID == "" {
