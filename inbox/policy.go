@@ -16,7 +16,7 @@ import (
 
 // Policy says how the messages of one type are run. Every field is optional.
 //
-// With Concurrency, PerSecond or BreakAfter, each message is acknowledged once it is
+// With Concurrency, PerSecond, BreakAfter or GroupBy, each message is acknowledged once it is
 // stored in PostgreSQL, and waits there for its turn. It holds no connection meanwhile,
 // and delays only the later messages of its key. It then runs in a transaction of its own.
 type Policy struct {
