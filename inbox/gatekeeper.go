@@ -325,7 +325,7 @@ func (g *gatekeeper) freeSlots(t *turn) {
 // leave gives up the leases of the turns that a shutdown has cut short, so that other
 // instances need not wait for them to end. A call that is still running keeps its lease.
 func (g *gatekeeper) leave(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 	defer cancel()
 	var a inboxstore.Admission
 	g.mu.Lock()
