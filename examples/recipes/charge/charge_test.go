@@ -117,8 +117,8 @@ func (w *world) await(query, want string) {
 	testenv.Eventually(w.t, want+" from "+query, func() bool { return w.text(query) == want })
 }
 
-func (w *world) enqueue(source, typ, orderID string, cents int) {
-	w.exec(`SELECT {schema}.enqueue($1, $2, $3, $4, biz_id => $5)`, source, w.topic, typ, []byte(`{"cents":`+strconv.Itoa(cents)+`}`), orderID)
+func (w *world) enqueue(typ, orderID string, cents int) {
+	w.exec(`SELECT {schema}.enqueue('shop', $1, $2, $3, biz_id => $4)`, w.topic, typ, []byte(`{"cents":`+strconv.Itoa(cents)+`}`), orderID)
 }
 
 func (w *world) start(crash step) *stack.Process {
@@ -144,7 +144,7 @@ const payments = `SELECT string_agg(concat_ws(' ', order_id, status, charge_id),
 func TestOneChargeThroughACrashAtEachStep(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.enqueue("shop", "order.placed", "order-1", 500)
+	w.enqueue("order.placed", "order-1", 500)
 	for _, s := range []struct {
 		crash       step
 		payments    string
@@ -167,7 +167,7 @@ func TestOneChargeThroughACrashAtEachStep(t *testing.T) {
 	}
 
 	// The same key puts this behind everything that comes again.
-	w.enqueue("shop", "order.forgotten", "order-1", 0)
+	w.enqueue("order.forgotten", "order-1", 0)
 	w.start(never)
 	w.await(`SELECT type FROM {schema}.inbox_aside`, "order.forgotten")
 	calls, paid := w.counts()
@@ -181,7 +181,7 @@ func TestOneChargeThroughAnOutage(t *testing.T) {
 	w.mu.Lock()
 	w.outage = 4
 	w.mu.Unlock()
-	w.enqueue("shop", "order.placed", "order-1", 500)
+	w.enqueue("order.placed", "order-1", 500)
 	w.start(never)
 	w.await(payments, "order-1 paid charge-1")
 	calls, paid := w.counts()
@@ -194,7 +194,7 @@ func TestADeclineCommitsAndAnExpiredKeyIsParkedUncalled(t *testing.T) {
 	w.exec(`INSERT INTO {schema}.payments (order_id, cents) VALUES ('order-1', 500)`)
 	w.exec(`SELECT {schema}.enqueue('billing', $1, 'payment.requested', '{"cents":500}', biz_id => 'order-1');
 		UPDATE {schema}.outbox SET created_at = now() - interval '1 day'`, pgx.QueryExecModeSimpleProtocol, w.topic)
-	w.enqueue("shop", "order.placed", "order-2", declinedCents)
+	w.enqueue("order.placed", "order-2", declinedCents)
 	w.start(never)
 	w.await(`SELECT biz_id FROM {schema}.inbox_aside WHERE parked_at IS NOT NULL AND reason LIKE '%expired%'`, "order-1")
 	w.await(payments, "order-1 pending, order-2 declined charge-1")
