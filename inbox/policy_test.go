@@ -203,6 +203,20 @@ func TestTheRateHoldsAcrossInstances(t *testing.T) {
 	require.GreaterOrEqual(t, last.Load().Sub(began), (n-2)*time.Second/perSecond)
 }
 
+// A slow machine could hide a fault from the test above, but not from this one.
+func TestTheRateGivesOneStartForEachInterval(t *testing.T) {
+	w := newParallelWorld(t)
+	policy, succeed := inbox.Policy{PerSecond: 0.001}, func(context.Context, inbox.Message) error { return nil }
+	a, b := w.startEffect(policy, succeed), w.startEffect(policy, succeed)
+	a.send(spread("a", 5)...).await()
+	b.send(spread("b", 5)...).await()
+	for started := 1; started <= 3; started++ {
+		testenv.Eventually(t, "a start", func() bool { return w.count(effects) >= started })
+		require.Equal(t, 10-started, w.count(aside+" WHERE lease IS NULL"))
+		w.exec(`UPDATE {schema}.inbox_gate SET next_at = now()`) // The interval is over.
+	}
+}
+
 func TestRowsLeaveTheirGateWhenThePolicyChanges(t *testing.T) {
 	for name, next := range map[string]inbox.Policy{"gone": {}, "regrouped": {GroupBy: byPrefix, PerSecond: 1000}} {
 		t.Run(name, func(t *testing.T) {
