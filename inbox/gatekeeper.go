@@ -38,15 +38,15 @@ type gatekeeper struct {
 	policies map[string]*policy // by stored type
 	// transactions has a value for each effect that is using a connection.
 	transactions chan struct{}
-	wake         chan struct{}
-	turnsDone    sync.WaitGroup
+	// gateShares is the same for each gate.
+	gateShares *pace.Shares
+	wake       chan struct{}
+	turnsDone  sync.WaitGroup
 
 	mu sync.Mutex
 	// calls has the slots for effects, and handlers those for other limited types.
 	calls, handlers *schedule.Room
 	turns           map[*turn]bool
-	// places is like transactions, for each gate that has turns.
-	places map[string]chan struct{}
 	// The next round trip tells PostgreSQL of these.
 	movedOn   map[inboxstore.Key]bool
 	succeeded map[string]bool
@@ -71,7 +71,7 @@ func newGatekeeper(r *run) *gatekeeper {
 	return &gatekeeper{
 		run: r, policies: policies, transactions: make(chan struct{}, atOnce), wake: make(chan struct{}, 1),
 		calls: schedule.NewRoomWithSpare(callSlots), handlers: schedule.NewRoom(atOnce),
-		turns: map[*turn]bool{}, places: map[string]chan struct{}{},
+		turns: map[*turn]bool{}, gateShares: pace.NewShares(atOnce),
 		movedOn: map[inboxstore.Key]bool{}, succeeded: map[string]bool{},
 	}
 }
@@ -277,12 +277,6 @@ func (g *gatekeeper) admit(ctx, drain context.Context, a admission, askedAt time
 			keeper: g, ask: ask, policy: g.policyAt(ask.Gate), row: new(leased.Row), slots: 1 + leased.Bytes/ask.SlotBytes,
 			askedAt: askedAt, renewAt: askedAt.Add(ask.Lease - renewWithin),
 		}
-		if t.policy.effect {
-			if g.places[ask.Gate] == nil {
-				g.places[ask.Gate] = make(chan struct{}, cap(g.transactions))
-			}
-			t.places = []chan struct{}{g.places[ask.Gate], g.transactions}
-		}
 		g.turns[t] = true
 		g.roomOf(t.policy).Hold(ask.Gate, t.slots)
 		g.turnsDone.Go(func() { t.run(ctx, drain, &leased.Message, a.pauses) })
@@ -317,9 +311,7 @@ func (g *gatekeeper) leaveRunning(t *turn, returned <-chan struct{}) {
 // freeSlots needs the lock.
 func (g *gatekeeper) freeSlots(t *turn) {
 	g.want(t.ask.Gate, time.Now())
-	if g.roomOf(t.policy).Hold(t.ask.Gate, -t.slots) == 0 {
-		delete(g.places, t.ask.Gate)
-	}
+	g.roomOf(t.policy).Hold(t.ask.Gate, -t.slots)
 }
 
 // leave gives up the leases of the turns that a shutdown has cut short, so that other

@@ -23,11 +23,8 @@ type turn struct {
 	renewAt     time.Time
 	leftRunning bool
 
-	// To use a connection an effect takes a place among its gate's turns, and then one among all. So a
-	// gate with hundreds of turns has only a few ahead of another's. entered counts those it has.
-	// Other turns need none, since there are no more of them than may use one.
-	places  []chan struct{}
-	entered int
+	// leave is set while it has its places for a connection: see enter.
+	leave func()
 	// provenNew is for a row without a claim: see applyRows.
 	provenNew bool
 }
@@ -84,21 +81,30 @@ func (t *turn) isCalling(j *job) bool {
 
 // enter waits until the turn may use a connection, so that hundreds of results
 // leave some for new messages. It returns false once ctx is done.
+//
+// An effect takes a place among its gate's turns, and then one among all. So a gate with
+// hundreds of turns has only a few ahead of another's. Other turns need no place, since
+// there are no more of them than may use a connection.
 func (t *turn) enter(ctx context.Context) bool {
-	for _, places := range t.places[t.entered:] {
-		select {
-		case places <- struct{}{}:
-			t.entered++
-		case <-ctx.Done():
-			t.exit()
-			return false
-		}
+	if !t.policy.effect || t.leave != nil {
+		return true
 	}
+	leaveGate, err := t.keeper.gateShares.Take(ctx, t.ask.Gate)
+	if err != nil {
+		return false
+	}
+	leaveAll, err := pace.Enter(ctx, t.keeper.transactions)
+	if err != nil {
+		leaveGate()
+		return false
+	}
+	t.leave = func() { leaveAll(); leaveGate() }
 	return true
 }
 
 func (t *turn) exit() {
-	for ; t.entered > 0; t.entered-- {
-		<-t.places[t.entered-1]
+	if t.leave != nil {
+		t.leave()
+		t.leave = nil
 	}
 }

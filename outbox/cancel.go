@@ -34,14 +34,23 @@ func (o *Outbox) cancel(ctx context.Context, exec outboxstore.Exec, e *Event) (b
 	if e.BizID == "" {
 		return false, errors.New("outbox: Event.BizID is empty: give the scheduled event's biz ID, or its ULID if it had none")
 	}
-	e.Tenant, e.Key = cmp.Or(e.Tenant, handling.Tenant(ctx)), ""
-	if err := cmp.Or(e.checkIdentity(), e.checkTenant(o.source)); err != nil {
-		return false, fmt.Errorf("outbox: %w", err)
+	source, err := o.sourceOf(ctx, *e)
+	if err != nil {
+		return false, err
 	}
 	deliverAt, delay := e.schedule()
-	inTime, err := o.store.Cancel(ctx, exec, identity.Fold(e.Tenant, o.source), e.Type, e.BizID, e.Occurrence, deliverAt, delay)
+	inTime, err := o.store.Cancel(ctx, exec, source, e.Type, e.BizID, e.Occurrence, deliverAt, delay)
 	if err != nil {
 		return false, fmt.Errorf("outbox: cancel: %w", err)
 	}
 	return inTime, nil
+}
+
+// sourceOf checks the fields that name a stored event, and returns the source that it is stored under.
+func (o *Outbox) sourceOf(ctx context.Context, e Event) (string, error) {
+	e.Tenant, e.Key = cmp.Or(e.Tenant, handling.Tenant(ctx)), ""
+	if err := cmp.Or(e.checkIdentity(), e.checkTenant(o.source)); err != nil {
+		return "", fmt.Errorf("outbox: %w", err)
+	}
+	return identity.Fold(e.Tenant, o.source), nil
 }

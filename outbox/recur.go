@@ -88,11 +88,11 @@ func (o *Outbox) stopRecurring(ctx context.Context, exec outboxstore.Exec, e Eve
 	if e.BizID == "" {
 		return false, errNoRecurringName
 	}
-	e.Tenant, e.Key = cmp.Or(e.Tenant, handling.Tenant(ctx)), ""
-	if err := cmp.Or(e.checkIdentity(), e.checkTenant(o.source)); err != nil {
-		return false, fmt.Errorf("outbox: %w", err)
+	source, err := o.sourceOf(ctx, e)
+	if err != nil {
+		return false, err
 	}
-	found, err := o.store.StopRecurring(ctx, exec, identity.Fold(e.Tenant, o.source), e.Type, e.BizID)
+	found, err := o.store.StopRecurring(ctx, exec, source, e.Type, e.BizID)
 	if err != nil {
 		return false, fmt.Errorf("outbox: stop a recurring event: %w", err)
 	}

@@ -27,7 +27,7 @@ func (s *Store) takeTurn(ctx context.Context) (done func(), err error) {
 	if s.group == nil {
 		return func() {}, nil
 	}
-	return enter(ctx, s.connections, s.group.connections)
+	return pace.Enter(ctx, s.connections, s.group.connections)
 }
 
 // takeAuditTurn is takeTurn for an audit that has proved long. Such ones get only half of the connections.
@@ -35,27 +35,7 @@ func (s *Store) takeAuditTurn(ctx context.Context) (done func(), err error) {
 	if s.group == nil {
 		return func() {}, nil
 	}
-	return enter(ctx, s.group.audits, s.connections, s.group.connections)
-}
-
-// enter takes a place in each of the semaphores, in order.
-func enter(ctx context.Context, semaphores ...chan struct{}) (leave func(), err error) {
-	entered := 0
-	leave = func() {
-		for _, semaphore := range semaphores[:entered] {
-			<-semaphore
-		}
-	}
-	for _, semaphore := range semaphores {
-		select {
-		case semaphore <- struct{}{}:
-			entered++
-		case <-ctx.Done():
-			leave()
-			return nil, ctx.Err()
-		}
-	}
-	return leave, nil
+	return pace.Enter(ctx, s.group.audits, s.connections, s.group.connections)
 }
 
 // outwaitLocks runs a transaction. In a group that gives up on a lock at once, so it

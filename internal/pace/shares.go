@@ -49,3 +49,23 @@ func (s *Shares) Take(ctx context.Context, name string) (release func(), err err
 		return nil, context.Cause(ctx)
 	}
 }
+
+// Enter takes a place in each of the semaphores, in order.
+func Enter(ctx context.Context, semaphores ...chan struct{}) (leave func(), err error) {
+	entered := 0
+	leave = func() {
+		for _, semaphore := range semaphores[:entered] {
+			<-semaphore
+		}
+	}
+	for _, semaphore := range semaphores {
+		select {
+		case semaphore <- struct{}{}:
+			entered++
+		case <-ctx.Done():
+			leave()
+			return nil, ctx.Err()
+		}
+	}
+	return leave, nil
+}

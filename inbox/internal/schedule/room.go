@@ -56,12 +56,11 @@ func (r *Room) Want(name string, at time.Time) {
 // Crowded reports that Want ignores new gates, until others have been served.
 func (r *Room) Crowded() bool { return len(r.gates) >= mostWanted+r.slots }
 
-// Hold takes slots for a gate or, if they are negative, gives them back. It returns how many the gate then has.
-func (r *Room) Hold(name string, slots int) int {
+// Hold takes slots for a gate or, if they are negative, gives them back.
+func (r *Room) Hold(name string, slots int) {
 	g := r.gate(name)
 	g.held, r.used = g.held+slots, r.used+slots
 	r.forgetIfIdle(g)
-	return g.held
 }
 
 func (r *Room) gate(name string) *gate {
