@@ -8,12 +8,12 @@ import (
 	"github.com/pgonce/pgonce/inbox"
 )
 
-// Effect registers a call to another system for the event, as [inbox.HandleEffect]
+// HandleEffect registers a call to another system for the event, as [inbox.HandleEffect]
 // does: call runs with no transaction open, and may run more than once. commit gets
 // its result, and takes effect once. commit may be nil.
 //
 // It is a function because a method cannot have a type parameter for the result.
-func Effect[T, R any](in *inbox.Inbox, kind Kind[T],
+func HandleEffect[T, R any](in *inbox.Inbox, kind Kind[T],
 	call func(context.Context, inbox.Message, T) (R, error),
 	commit func(context.Context, pgx.Tx, inbox.Message, T, R) error,
 ) {

@@ -31,7 +31,7 @@ func TestAnEffectIsCalledOnlyWithPayloadsThatItCanRead(t *testing.T) {
 
 	calls := make(chan note, 10)
 	in := w.inbox("caller")
-	event.Effect(in, filedV3, func(_ context.Context, _ inbox.Message, n note) (struct{}, error) {
+	event.HandleEffect(in, filedV3, func(_ context.Context, _ inbox.Message, n note) (struct{}, error) {
 		calls <- n
 		return struct{}{}, nil
 	}, nil)
@@ -51,7 +51,7 @@ func TestAnEffectsCallAndCommitMakeDistinctEventsAndTheSameOnesAgain(t *testing.
 	send(w, written, note{"a", "x"})
 	tries := make(chan []string, 10)
 	in := w.inbox("caller")
-	event.Effect(in, written,
+	event.HandleEffect(in, written,
 		func(ctx context.Context, _ inbox.Message, n note) (outbox.Event, error) { return copied.Event(ctx, n) },
 		func(ctx context.Context, tx pgx.Tx, m inbox.Message, n note, fromCall outbox.Event) error {
 			_, first := w.box.Enqueue(ctx, tx, fromCall)

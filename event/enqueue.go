@@ -82,9 +82,11 @@ func (k Kind[T]) encode(value T, options []SendOption) (e outbox.Event, err erro
 	if err := validate(value); err != nil {
 		return e, err
 	}
-	e = outbox.Event{Topic: k.topic, Type: k.typ, Key: k.Key(value), ContentType: k.codec.ContentType}
-	if k.options.Key != nil && e.Key == "" {
-		return e, errors.New("Options.Key returned nothing, so the event would have no order: fill in the field that it reads")
+	e = outbox.Event{Topic: k.topic, Type: k.typ, ContentType: k.codec.ContentType}
+	if k.options.Key != nil {
+		if e.Key = k.options.Key(value); e.Key == "" {
+			return e, errors.New("Options.Key returned nothing, so the event would have no order: fill in the field that it reads")
+		}
 	}
 	if k.options.OncePer != nil {
 		if e.BizID, err = k.bizID(value); err != nil {

@@ -88,14 +88,6 @@ func (k Kind[T]) Topic() string { return k.topic }
 // Type returns the event's type, such as "order.placed".
 func (k Kind[T]) Type() string { return k.typ }
 
-// Key returns the key of a payload. It is empty if the event has no Options.Key.
-func (k Kind[T]) Key(value T) string {
-	if k.options.Key == nil {
-		return ""
-	}
-	return k.options.Key(value)
-}
-
 // WithTopic returns the same event on another topic, for a program that reads
 // its topics' names from its configuration.
 func (k Kind[T]) WithTopic(topic string) Kind[T] {

@@ -2,6 +2,7 @@ package event_test
 
 import (
 	"context"
+	"encoding/xml"
 	"errors"
 	"fmt"
 	"log"
@@ -106,8 +107,8 @@ func ExampleKind_Cancel() {
 // charge stands for a payment provider's client.
 var charge func(ctx context.Context, idempotencyKey string, cents int64) (receipt string, err error)
 
-func ExampleEffect() {
-	event.Effect(in, InvoiceDue,
+func ExampleHandleEffect() {
+	event.HandleEffect(in, InvoiceDue,
 		func(ctx context.Context, m inbox.Message, o Order) (receipt string, err error) {
 			return charge(ctx, m.IdempotencyKey("billing/charge"), o.Cents)
 		},
@@ -152,4 +153,33 @@ func ExampleKind_Recur() {
 	if err := InvoiceDue.Recur(ctx, tx, box, order.ID, order, monthly); err != nil {
 		log.Fatal(err)
 	}
+}
+
+func ExampleKind_StopRecurring() {
+	found, err := InvoiceDue.StopRecurring(ctx, tx, box, order.ID)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(found)
+}
+
+func ExampleAt() {
+	newYear := time.Date(2031, time.January, 1, 0, 0, 0, 0, time.UTC)
+	if _, err := InvoiceDue.Enqueue(ctx, tx, box, order, event.At(newYear)); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func ExampleNew() {
+	asXML := event.Codec[Order]{
+		ContentType: "application/xml",
+		Encode:      func(o Order) ([]byte, error) { return xml.Marshal(o) },
+		Decode: func(payload []byte) (o Order, err error) {
+			err = xml.Unmarshal(payload, &o)
+			return o, err
+		},
+	}
+	e, err := event.New("orders", "order.exported", asXML, event.Options[Order]{Key: orderID}).Event(ctx, Order{ID: "order-1", Cents: 500})
+	fmt.Println(string(e.Payload), err)
+	// Output: <Order><ID>order-1</ID><Revision>0</Revision><Cents>500</Cents></Order> <nil>
 }

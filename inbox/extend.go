@@ -18,26 +18,26 @@ import (
 // Config returns the inbox's configuration, with its defaults filled in.
 func (in *Inbox) Config() Config { return in.cfg }
 
-// Listen is [Handle] for a function that need not be the type's only one. A type may
-// have any number of listeners, with or without one handler from Handle. They
-// run in the order in which they were registered, in one transaction and under one
-// claim. So if one fails, the work of all is undone and all run again.
+// HandleAlso is [Handle] for a function that need not be its type's only one. A type
+// may have any number of these, with or without one from Handle. They run in the
+// order in which they were registered, in one transaction and under one claim. So
+// if one fails, the work of all is undone and all run again.
 //
 // The one claim matters in a rolling update. An old replica that handles the type
-// without the new listener claims the message, and the listener never sees it. So
-// deploy the listener everywhere before the messages that it needs begin to come,
-// or give it a consumer of its own.
+// without the new function claims the message, and that function never sees it. So
+// deploy it everywhere before the messages that it needs begin to come, or give it
+// a consumer of its own.
 //
 // Each function gets the tombstones that it would get alone: see [Tombstone].
-func Listen[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
+func HandleAlso[T any](in *Inbox, typ string, decode func([]byte) (T, error), fn func(context.Context, pgx.Tx, Message, T) error) {
 	r := pgxRoute(decode, fn)
-	r.listens = true
+	r.shares = true
 	in.register(typ, decode != nil && fn != nil, r)
 }
 
 // canJoin reports whether two routes for one type can run in one transaction.
 func canJoin(a, b *route) bool {
-	return (a.listens || b.listens) && a.joinable && b.joinable
+	return (a.shares || b.shares) && a.joinable && b.joinable
 }
 
 // join returns the route that runs a type's functions so far, and then one more.
@@ -50,7 +50,7 @@ func (rs routes) join(typ string, next *route) *route {
 	parts = append(slices.Clip(parts), next)
 	takesNil := first.takesNil || next.takesNil
 	return &route{
-		joinable: true, listens: first.listens && next.listens, takesNil: takesNil, parts: parts,
+		joinable: true, shares: first.shares && next.shares, takesNil: takesNil, parts: parts,
 		one: func(ctx context.Context, l *lent.Loan, m *Message) error {
 			run := parts
 			if m.Payload == nil && takesNil && typ != Tombstone {
@@ -69,9 +69,10 @@ func (rs routes) join(typ string, next *route) *route {
 // RequireTopic has Run refuse a source that does not read topic. purpose says what
 // would never arrive, such as "the deadlines of saga checkout". Call it before Run.
 func (in *Inbox) RequireTopic(topic, purpose string) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	in.required = append(in.required, requiredTopic{topic, purpose})
+	in.setUp(fmt.Sprintf("topic %q was required", topic), func() error {
+		in.required = append(in.required, requiredTopic{topic, purpose})
+		return nil
+	})
 }
 
 type requiredTopic struct{ topic, purpose string }
@@ -97,9 +98,13 @@ func (in *Inbox) checkRequiredTopics(source Source) (err error) {
 // removeBatch gets a transaction of its own, and is called until it returns 0.
 // Every instance does this, so it should skip locked rows. Call it before Run.
 func (in *Inbox) AddCleanup(removeBatch func(context.Context, pgx.Tx) (removed int64, err error)) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	in.cleanups = append(in.cleanups, removeBatch)
+	in.setUp("a cleanup was added", func() error {
+		if removeBatch == nil {
+			return errors.New("a cleanup is nil: pass a function to AddCleanup")
+		}
+		in.cleanups = append(in.cleanups, removeBatch)
+		return nil
+	})
 }
 
 func (in *Inbox) runAddedCleanups(ctx context.Context) (errs error) {

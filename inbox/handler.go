@@ -105,8 +105,8 @@ type route struct {
 	policy *policy
 	// takesNil says that the handler is for a pointer, and so gets its type's tombstones.
 	takesNil bool
-	// joinable says that the route is from Handle or Listen, and listens that it is from Listen alone.
-	joinable, listens bool
+	// joinable says that the route is from Handle or HandleAlso, and shares that it is from HandleAlso alone.
+	joinable, shares bool
 	// parts are the routes that were joined into this one, if any.
 	parts []*route
 }
@@ -185,23 +185,18 @@ func (rs routes) types() (handled, skipped []string) {
 }
 
 func (in *Inbox) register(typ string, complete bool, r *route) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	var mistake error
-	switch previous := in.routes[typ]; {
-	case in.running != nil:
-		mistake = fmt.Errorf("type %q was registered while Run was running: register every type first", typ)
-		in.running.stop()
-	case strings.TrimSpace(typ) == "":
-		mistake = errors.New("a type is empty: name it, or use AnyType")
-	case !complete:
-		mistake = fmt.Errorf("the decoder or handler of type %q is nil: pass both, with Raw for bytes", typ)
-	case previous != nil && canJoin(previous, r):
-		in.routes[typ] = in.routes.join(typ, r)
-	case previous != nil && (previous != ignored || r != ignored):
-		mistake = fmt.Errorf("type %q is registered twice: give it one handler, or use a second consumer", typ)
-	default:
+	in.setUp(fmt.Sprintf("type %q was registered", typ), func() error {
+		switch previous := in.routes[typ]; {
+		case strings.TrimSpace(typ) == "":
+			return errors.New("a type is empty: name it, or use AnyType")
+		case !complete:
+			return fmt.Errorf("the decoder or handler of type %q is nil: pass both, with Raw for bytes", typ)
+		case previous != nil && canJoin(previous, r):
+			r = in.routes.join(typ, r)
+		case previous != nil && (previous != ignored || r != ignored):
+			return fmt.Errorf("type %q is registered twice: give it one handler, or use a second consumer", typ)
+		}
 		in.routes[typ] = r
-	}
-	in.mistakes = errors.Join(in.mistakes, mistake)
+		return nil
+	})
 }

@@ -67,3 +67,10 @@ func ExampleTombstone() {
 	})
 	in.Ignore(inbox.Tombstone)
 }
+
+// Two tenants may each have an invoice 1001.
+func ExampleIdentity_ForTenant() {
+	invoice := inbox.Identity{Source: "billing", Type: "invoice.paid", BizID: "1001"}
+	fmt.Println(invoice.ForTenant("acme") == invoice.ForTenant("globex"))
+	// Output: false
+}

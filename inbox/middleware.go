@@ -27,17 +27,13 @@ type Middleware func(ctx context.Context, tx pgx.Tx, messages []Message, next fu
 // later. The first one added is the outermost. Call it before Run, which reports
 // any mistake.
 func (in *Inbox) Use(middleware ...Middleware) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	switch {
-	case in.running != nil:
-		in.mistakes = errors.Join(in.mistakes, errors.New("middleware was added while Run was running: call Use first"))
-		in.running.stop()
-	case slices.ContainsFunc(middleware, func(m Middleware) bool { return m == nil }):
-		in.mistakes = errors.Join(in.mistakes, errors.New("a middleware is nil: pass a function to Use"))
-	default:
+	in.setUp("middleware was added", func() error {
+		if slices.ContainsFunc(middleware, func(m Middleware) bool { return m == nil }) {
+			return errors.New("a middleware is nil: pass a function to Use")
+		}
 		in.middleware = append(in.middleware, middleware...)
-	}
+		return nil
+	})
 }
 
 var (

@@ -54,18 +54,16 @@ func ByTenant(m Message) string { return m.Tenant }
 // types then share its limits. Call it before Run, which reports any mistake. All
 // instances of a consumer should set the same policies.
 func (in *Inbox) SetPolicy(typ string, p Policy) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	mistake := p.check()
-	if _, twice := in.policies[typ]; twice {
-		mistake = errors.New("it is set twice: put all its fields in one Policy")
-	} else if in.running != nil {
-		mistake = errors.New("it was set while Run was running: set every policy first")
-		in.running.stop()
-	}
-	if in.policies[typ] = p; mistake != nil {
-		in.mistakes = errors.Join(in.mistakes, fmt.Errorf("the policy of type %q: %w", typ, mistake))
-	}
+	in.setUp(fmt.Sprintf("the policy of type %q was set", typ), func() error {
+		mistake := p.check()
+		if _, twice := in.policies[typ]; twice {
+			mistake = errors.New("it is set twice: put all its fields in one Policy")
+		}
+		if in.policies[typ] = p; mistake != nil {
+			return fmt.Errorf("the policy of type %q: %w", typ, mistake)
+		}
+		return nil
+	})
 }
 
 func (p Policy) check() error {

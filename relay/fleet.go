@@ -148,16 +148,6 @@ func (f *Fleet) busy() (n int) {
 	return n
 }
 
-// Active counts the outboxes that this fleet publishes.
-func (f *Fleet) Active() (n int) {
-	for _, m := range f.members() {
-		if m.Active() {
-			n++
-		}
-	}
-	return n
-}
-
 // Ready returns nil while the fleet publishes or stands by for at least one outbox,
 // or while no database has any, not even one that is forbidden or not migrated. So one
 // tenant's trouble, which the log and package admin report, does not take a relay away

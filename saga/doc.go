@@ -46,7 +46,7 @@
 // So an event is derived from the saga, its start, and how many events like it the
 // saga has made, which the row counts. An early event's step counts when it runs, and
 // a compensation when it is registered. A refund is thus the same event whether it was
-// a compensation or, the second time, comes from Late.
+// a compensation or, the second time, comes from OnLate.
 //
 // # After retention
 //

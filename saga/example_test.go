@@ -40,12 +40,12 @@ func Example() {
 		s.State = b
 		saga.Compensate(s, FreeSeat, b)
 		s.Await("payment")
-		s.Deadline("payment", 15*time.Minute)
+		s.SetDeadline("payment", 15*time.Minute)
 		return nil
 	})
 	saga.On(booking, BookingPaid, func(s *saga.Step[Booking], _ Booking) error { return s.Finish() })
 	saga.OnDeadline(booking, "payment", func(s *saga.Step[Booking]) error { return s.Fail("not paid in time") })
-	saga.Late(booking, BookingPaid, func(s *saga.Step[Booking], b Booking) error { return saga.Send(s, Refund, b) })
+	saga.OnLate(booking, BookingPaid, func(s *saga.Step[Booking], b Booking) error { return saga.Send(s, Refund, b) })
 
 	err := in.Run(ctx, inbox.FromOutbox(pool, "seats", "payments", booking.Topic()))
 	if err != nil {

@@ -215,7 +215,7 @@ func (v *visit[S]) run(ctx context.Context, what action, m inbox.Message, deadli
 	return nil
 }
 
-// stepCall has the saga number its events by itself, whoever else listens to the
+// stepCall has the saga number its events by itself, whoever else handles the
 // message. They still name the message as their cause.
 func (g *Saga[S]) stepCall(ctx context.Context, row *sagastore.Row, tenant string) *handling.Call {
 	handler := handling.From(ctx)
@@ -225,7 +225,7 @@ func (g *Saga[S]) stepCall(ctx context.Context, row *sagastore.Row, tenant strin
 }
 
 func (v *visit[S]) unhandled(ctx context.Context, r *route[S], m inbox.Message) {
-	detail := "came after the end, and has no function from Late"
+	detail := "came after the end, and has no function from OnLate"
 	if !v.row.Status.Ended() {
 		detail = "has no function from On"
 	}

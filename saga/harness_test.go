@@ -47,7 +47,7 @@ func defineTrip(g *saga.Saga[trip]) {
 	saga.Start(g, planned, func(s *step, n note) error {
 		s.State.Seen = append(s.State.Seen, n.Text)
 		s.Await("payment")
-		s.Deadline("payment", time.Hour)
+		s.SetDeadline("payment", time.Hour)
 		return saga.Send(s, command, note{s.ID, "begin"})
 	})
 	saga.On(g, booked, func(s *step, n note) error {
@@ -61,7 +61,7 @@ func defineTrip(g *saga.Saga[trip]) {
 		return saga.Send(s, command, note{s.ID, "apologize"})
 	})
 	saga.OnDeadline(g, "payment", func(s *step) error { return s.Fail("unpaid") })
-	saga.Late(g, paid, func(s *step, _ note) error {
+	saga.OnLate(g, paid, func(s *step, _ note) error {
 		saga.Compensate(s, command, note{s.ID, "refund"})
 		return nil
 	})

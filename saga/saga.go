@@ -138,7 +138,7 @@ func (g *Saga[S]) mistake(format string, args ...any) {
 // Several kinds of event may each begin it.
 //
 // A second start never resets a saga. It goes to the event's function from [On] or
-// [Late], and without one it is recorded in the history, logged and counted.
+// [OnLate], and without one it is recorded in the history, logged and counted.
 func Start[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
 	register(g, kind, "Start", &routeOf(g, kind).start, fn)
 }
@@ -153,13 +153,13 @@ func On[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
 	register(g, kind, "On", &routeOf(g, kind).step, fn)
 }
 
-// Late registers what to do with an event that comes after the saga's end, such as
+// OnLate registers what to do with an event that comes after the saga's end, such as
 // a charge that succeeds after its deadline. fn has the final state, and may write
 // and send, but sets no deadline and cannot change the outcome.
 //
 // Without it, such an event is recorded in the history, logged and counted.
-func Late[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
-	register(g, kind, "Late", &routeOf(g, kind).late, fn)
+func OnLate[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
+	register(g, kind, "OnLate", &routeOf(g, kind).late, fn)
 }
 
 // FindBy says which saga an event is for. Without it, the ID is the message's key.
@@ -173,7 +173,7 @@ func FindBy[S, E any](g *Saga[S], kind event.Kind[E], find func(E) (id string, o
 	r.find = func(value any) (string, bool) { return find(value.(E)) }
 }
 
-// OnDeadline registers the step for a deadline that [Step.Deadline] has set, and
+// OnDeadline registers the step for a deadline that [Step.SetDeadline] has set, and
 // that no step has cleared in time.
 func OnDeadline[S any](g *Saga[S], name string, fn func(*Step[S]) error) {
 	switch {
@@ -195,13 +195,13 @@ func register[S, E any](g *Saga[S], kind event.Kind[E], role string, slot *func(
 	*slot = func(s *Step[S], value any) error { return fn(s, value.(E)) }
 }
 
-// routeOf listens to a type of event from the first time that it is named.
+// routeOf registers a type of event with the inbox, the first time that it is named.
 func routeOf[S, E any](g *Saga[S], kind event.Kind[E]) *route[S] {
 	r := g.events[kind.Type()]
 	if r == nil {
 		r = &route[S]{payload: reflect.TypeFor[E](), read: func(m inbox.Message) (any, error) { return kind.Decode(m) }}
 		g.events[kind.Type()] = r
-		inbox.Listen(g.in, kind.Type(), inbox.Raw, g.handleEvent)
+		inbox.HandleAlso(g.in, kind.Type(), inbox.Raw, g.handleEvent)
 	} else if r.payload != reflect.TypeFor[E]() {
 		g.mistake("type %q is given with payloads %s and %s: use only its newest declaration", kind.Type(), r.payload, reflect.TypeFor[E]())
 	}

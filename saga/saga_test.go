@@ -58,7 +58,7 @@ func TestASuccessAfterTheDeadlineIsCompensated(t *testing.T) {
 	assert.Equal(t, "running", a.saga("rome").Status)
 	require.NoError(t, a.Advance(2*time.Minute))
 	a.apply(paid, "rome", "")
-	a.apply(booked, "rome", "car") // It has no function from Late.
+	a.apply(booked, "rome", "car") // It has no function from OnLate.
 
 	assert.Equal(t, "failed", a.saga("rome").Status)
 	assert.Equal(t, []string{"begin", "cancel hotel", "refund"}, a.commands())
@@ -70,13 +70,13 @@ func TestADeadlineThatHasGoneOutDoesNothingOnceClearedOrReplaced(t *testing.T) {
 	t.Parallel()
 	a := newAgency(t)
 	define := func(g *saga.Saga[trip]) {
-		saga.Start(g, planned, func(s *step, _ note) error { s.Deadline("d", time.Hour); return nil })
+		saga.Start(g, planned, func(s *step, _ note) error { s.SetDeadline("d", time.Hour); return nil })
 		saga.On(g, booked, func(s *step, n note) error {
 			switch n.Text {
 			case "clear":
 				s.ClearDeadline("d")
 			case "replace":
-				s.Deadline("d", time.Hour)
+				s.SetDeadline("d", time.Hour)
 			case "finish":
 				return s.Finish()
 			}
@@ -198,7 +198,7 @@ func TestAFailedStepLeavesNothing(t *testing.T) {
 	a.Start(a.with(func(g *saga.Saga[trip]) {
 		saga.Start(g, planned, func(s *step, _ note) error {
 			_, err := s.Tx().Exec(s.Context(), `INSERT INTO `+a.schema+`.visit VALUES ($1)`, s.ID)
-			s.Deadline("d", time.Hour)
+			s.SetDeadline("d", time.Hour)
 			if err = errors.Join(err, saga.Send(s, command, note{s.ID, "begin"})); !mended.Load() {
 				return errors.New("not yet")
 			}
@@ -220,7 +220,7 @@ func TestMisuseFailsTheStepEvenIfItsErrorIsDropped(t *testing.T) {
 	t.Parallel()
 	a := newAgency(t)
 	misuses := map[string]func(*step){
-		"has no function: register one with OnDeadline": func(s *step) { s.Deadline("typo", time.Hour) },
+		"has no function: register one with OnDeadline": func(s *step) { s.SetDeadline("typo", time.Hour) },
 		"call Finish or Fail once":                      func(s *step) { _, _ = s.Finish(), s.Fail("") },
 		"Options.Key returned nothing":                  func(s *step) { _ = saga.Send(s, command, note{}) },
 		"Event.Topic":                                   func(s *step) { saga.Compensate(s, command.WithTopic("no spaces"), note{Trip: s.ID}) },

@@ -40,7 +40,7 @@ func TestACommandIsTheSameWhicheverStepSendsIt(t *testing.T) {
 		saga.On(g, booked, join)
 		saga.On(g, paid, join)
 		saga.On(g, abandoned, func(s *step, _ note) error { return s.Fail("") })
-		saga.Late(g, paid, func(s *step, _ note) error { return saga.Send(s, command, note{"refunds", "refund"}) })
+		saga.OnLate(g, paid, func(s *step, _ note) error { return saga.Send(s, command, note{"refunds", "refund"}) })
 	}))
 	play := func(start string, kinds ...event.Kind[note]) {
 		for _, kind := range kinds {
@@ -61,7 +61,7 @@ func TestACommandIsTheSameWhicheverStepSendsIt(t *testing.T) {
 	play("first", paid, booked, planned, abandoned)
 	assert.Equal(t, first, a.loseSteps(), "the replies before the start")
 	play("first", planned, booked, abandoned, paid)
-	assert.Equal(t, first[1:], a.loseSteps(), "the refund from Late")
+	assert.Equal(t, first[1:], a.loseSteps(), "the refund from OnLate")
 	play("second", planned, booked, paid, abandoned)
 	assert.NotContains(t, a.loseSteps(), first[0], "a new saga with the same ID")
 }
@@ -72,7 +72,7 @@ func TestADeadlineThatIsSetAgainSendsTheSameCommand(t *testing.T) {
 	for i := range sent {
 		a := newAgency(t)
 		a.Start(a.with(func(g *saga.Saga[trip]) {
-			saga.Start(g, planned, func(s *step, _ note) error { s.Deadline("d", time.Hour); return nil })
+			saga.Start(g, planned, func(s *step, _ note) error { s.SetDeadline("d", time.Hour); return nil })
 			saga.OnDeadline(g, "d", func(s *step) error { return saga.Send(s, command, note{s.ID, "remind"}) })
 		}), topics...)
 		a.apply(planned, "rome", "", func(e *outbox.Event) { e.BizID = "the start" })
@@ -120,7 +120,7 @@ func TestADeadlineFindsItsSagaWhateverTenantAHookGivesIt(t *testing.T) {
 		return nil
 	})
 	a.Start(a.with(func(g *saga.Saga[trip]) {
-		saga.Start(g, planned, func(s *step, _ note) error { s.Deadline("d", time.Hour); return nil })
+		saga.Start(g, planned, func(s *step, _ note) error { s.SetDeadline("d", time.Hour); return nil })
 		saga.OnDeadline(g, "d", func(s *step) error { return saga.Send(s, command, note{s.ID, "remind"}) })
 	}), topics...)
 	for _, tenant := range []string{"", "acme", "lost"} {

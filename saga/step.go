@@ -83,7 +83,7 @@ func (s *Step[S]) send(e outbox.Event) error {
 
 // Compensate registers the event that undoes what has just succeeded. If the saga
 // fails, these are sent newest first; if it finishes, they are dropped. In a
-// function from [Late] the saga is over, so the event is sent when that returns.
+// function from [OnLate] the saga is over, so the event is sent when that returns.
 func Compensate[S, E any](s *Step[S], kind event.Kind[E], value E, options ...event.SendOption) {
 	// The event gets its identity now. It is then the same whatever fails the saga.
 	e, err := kind.Event(s.ctx, value, options...)
@@ -97,10 +97,10 @@ func Compensate[S, E any](s *Step[S], kind event.Kind[E], value E, options ...ev
 	_ = s.check(err)
 }
 
-// Deadline has the function that [OnDeadline] registered under this name run after
+// SetDeadline has the function that [OnDeadline] registered under this name run after
 // a delay, unless a step clears the deadline, sets it anew or ends the saga first.
 // With a delay of zero or less, it is due at once.
-func (s *Step[S]) Deadline(name string, after time.Duration) {
+func (s *Step[S]) SetDeadline(name string, after time.Duration) {
 	if s.row.Status.Ended() {
 		_ = s.check(errors.New("it has ended, and can set no deadline: use Send with event.After"))
 		return
@@ -159,7 +159,7 @@ func (s *Step[S]) Fail(reason string) error {
 
 func (s *Step[S]) end(outcome sagastore.Status, reason string) error {
 	if s.row.Status.Ended() || s.outcome != "" {
-		return s.check(errors.New("it has ended already: call Finish or Fail once, and not in a function from Late"))
+		return s.check(errors.New("it has ended already: call Finish or Fail once, and not in a function from OnLate"))
 	}
 	s.outcome, s.reason = outcome, reason
 	return s.err

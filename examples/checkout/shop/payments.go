@@ -19,7 +19,7 @@ type Transfer func(ctx context.Context, idempotencyKey string, o Order, cents in
 
 // Payments charges and refunds. Both are effects, so no transaction is open during a call.
 func Payments(in *inbox.Inbox, box *outbox.Outbox, transfer Transfer) {
-	event.Effect(in, chargeCard,
+	event.HandleEffect(in, chargeCard,
 		func(ctx context.Context, m inbox.Message, o Order) (bool, error) {
 			return transfer(ctx, m.IdempotencyKey("payments/charge"), o, o.Cents)
 		},
@@ -30,7 +30,7 @@ func Payments(in *inbox.Inbox, box *outbox.Outbox, transfer Transfer) {
 			_, err := cardCharged.Enqueue(ctx, tx, box, o)
 			return err
 		})
-	event.Effect(in, refundCard, func(ctx context.Context, m inbox.Message, o Order) (bool, error) {
+	event.HandleEffect(in, refundCard, func(ctx context.Context, m inbox.Message, o Order) (bool, error) {
 		accepted, err := transfer(ctx, m.IdempotencyKey("payments/refund"), o, -o.Cents)
 		if err == nil && !accepted {
 			// The saga has ended and waits for no reply, so the refund is parked for a person to see.

@@ -17,7 +17,7 @@ func Checkout(in *inbox.Inbox, box *outbox.Outbox, timeout time.Duration) {
 	checkout := saga.New(in, box, "checkout", saga.Options[Order]{Topic: DeadlinesTopic})
 	ask := func(s *step, command event.Kind[Order], reply string) error {
 		s.Await(reply)
-		s.Deadline("reply", timeout)
+		s.SetDeadline("reply", timeout)
 		return saga.Send(s, command, s.State)
 	}
 
@@ -38,8 +38,8 @@ func Checkout(in *inbox.Inbox, box *outbox.Outbox, timeout time.Duration) {
 	saga.OnDeadline(checkout, "reply", func(s *step) error { return cancel(s, "timed out") })
 
 	// A service may still succeed after the deadline has failed the saga.
-	saga.Late(checkout, stockReserved, func(s *step, o Order) error { return saga.Send(s, releaseStock, o) })
-	saga.Late(checkout, cardCharged, func(s *step, o Order) error { return saga.Send(s, refundCard, o) })
-	saga.Late(checkout, parcelShipped, func(s *step, o Order) error { return saga.Send(s, recallParcel, o) })
-	saga.Late(checkout, orderRefused, func(*step, Order) error { return nil }) // nothing to undo
+	saga.OnLate(checkout, stockReserved, func(s *step, o Order) error { return saga.Send(s, releaseStock, o) })
+	saga.OnLate(checkout, cardCharged, func(s *step, o Order) error { return saga.Send(s, refundCard, o) })
+	saga.OnLate(checkout, parcelShipped, func(s *step, o Order) error { return saga.Send(s, recallParcel, o) })
+	saga.OnLate(checkout, orderRefused, func(*step, Order) error { return nil }) // nothing to undo
 }
