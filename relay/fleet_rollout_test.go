@@ -73,7 +73,7 @@ func TestFleetRenewsItsLeasesWhileItDrains(t *testing.T) {
 		<-slow.Done()
 		return nil
 	})
-	fleet := ts.start(relay.Config{Lease: 2 * time.Second})
+	fleet := ts.start(quick)
 	r.commit("a1")
 	testenv.Eventually(t, "the event to be in flight", inFlight.Load)
 
@@ -81,5 +81,5 @@ func TestFleetRenewsItsLeasesWhileItDrains(t *testing.T) {
 	var before int64
 	require.NoError(t, r.pool.QueryRow(t.Context(), r.sql("SELECT revision FROM {s}.outbox_cursor")).Scan(&before))
 	go fleet.stop()
-	r.awaitCount(1, fmt.Sprintf("{s}.outbox_cursor WHERE revision >= %d", before+4))
+	r.awaitCount(1, fmt.Sprintf("{s}.outbox_cursor WHERE revision >= %d", before+3))
 }

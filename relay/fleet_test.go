@@ -120,6 +120,7 @@ func TestFleetServesEachSchemaThatMatches(t *testing.T) {
 	})
 	b.commit("b1", "b2")
 	b.awaitCount(2, "{s}.outbox_aside")
+	b.awaitCount(1, "{s}.outbox_aside WHERE parked_at IS NOT NULL")
 	scheduled := named("t", "scheduled1")
 	scheduled.Delay = 300 * time.Millisecond
 	a.commitEvents(scheduled)
@@ -140,13 +141,20 @@ func TestFleetServesEachSchemaThatMatches(t *testing.T) {
 }
 
 // statementCounter counts each statement that a pool sends, also within a batch.
-type statementCounter struct{ own, looks atomic.Int64 }
+// reads counts the reads of the first outbox's log, each of which is several statements.
+type statementCounter struct {
+	firstSchema       string
+	own, looks, reads atomic.Int64
+}
 
 func (c *statementCounter) count(sql string) {
 	if strings.Contains(sql, "outbox_look_at(") {
 		c.looks.Add(1)
 	} else if strings.Contains(sql, `"test_`) && !strings.Contains(sql, "outbox_await_position") {
 		c.own.Add(1)
+	}
+	if strings.Contains(sql, "pg_snapshot_xip(") && strings.Contains(sql, c.firstSchema) {
+		c.reads.Add(1)
 	}
 }
 
@@ -168,7 +176,7 @@ func (*statementCounter) TraceBatchEnd(context.Context, *pgx.Conn, pgx.TraceBatc
 
 func (ts *tenants) startCounted(relayConfig relay.Config) (runningFleet, *statementCounter) {
 	ts.Helper()
-	counter := &statementCounter{}
+	counter := &statementCounter{firstSchema: ts.rigs[0].schema}
 	cfg, err := pgxpool.ParseConfig(ts.url + "&pool_max_conns=4")
 	require.NoError(ts, err)
 	cfg.ConnConfig.Tracer = counter
@@ -284,9 +292,17 @@ func TestContainedWhenOnlyASequenceIsLocked(t *testing.T) {
 
 	both := locked.sql("ARRAY['{s}.outbox_position', '") + sound.sql("{s}.outbox_position']::regclass[]")
 	assert.Equal(t, 2, sound.count("unnest({s}.outbox_await_position("+both+", '{0,0}', '1ms', '1ms'))"), "the locked one hides the one that has moved")
-	own, looks := counter.own.Load(), counter.looks.Load()
-	testenv.Eventually(t, "six rounds", func() bool { return counter.looks.Load() >= looks+6 })
-	assert.Less(t, counter.own.Load()-own, 4*(counter.looks.Load()-looks)+4, "the locked outbox is read more than once a round")
+
+	// A look causes one read, after which the watch causes one more. That holds at any speed,
+	// but a few looks from before the count may still be on their way to the reader.
+	const readsPerLook, onTheirWay = 2, 5
+	looksBefore, readsBefore := counter.looks.Load(), counter.reads.Load()
+	var reads, looks int64
+	testenv.Eventually(t, "eight rounds and as many reads", func() bool {
+		reads, looks = counter.reads.Load()-readsBefore, counter.looks.Load()-looksBefore
+		return min(reads, looks) >= 8
+	})
+	assert.LessOrEqual(t, reads, readsPerLook*(looks+onTheirWay), "the watch keeps waking the locked outbox")
 }
 
 func TestLoudWhenAStandbyOfAFleetSeesARewind(t *testing.T) {
@@ -305,13 +321,14 @@ func TestLoudWhenAStandbyOfAFleetSeesARewind(t *testing.T) {
 func TestFleetsSpreadTheOutboxesAndTakeThemOver(t *testing.T) {
 	t.Parallel()
 	ts := newTenants(t, testenv.DatabaseURL(t), 5)
-	single := ts.rigs[0].start()
+	// No lease may run out while the machine stalls, but one that was not freed must end in time.
+	cfg := relay.Config{Lease: testenv.Patience / 2}
+	single := ts.rigs[0].startWith(ts.pool, ts.out, cfg)
 	testenv.Eventually(t, "the single relay", single.Active)
-	// No lease may run out, however slow the machine.
-	first := ts.start(relay.Config{Lease: time.Minute})
+	first := ts.start(cfg)
 	first.awaitActive(t, 4)
 
-	second := ts.start(relay.Config{})
+	second := ts.start(cfg)
 	var sent []string
 	commitToAll := func() {
 		for i, r := range ts.rigs {
@@ -384,7 +401,7 @@ func TestFleetBehindPgBouncerCleansUpAndNoticesAReset(t *testing.T) {
 	// A sequence that is unused has no value for the watch to see, so a look must notice.
 	r.exec("ALTER SEQUENCE {s}.outbox_position RESTART")
 	fleet.awaitLog(t, "relay repair")
-	require.ErrorContains(t, fleet.Ready(), r.schema)
+	testenv.Eventually(t, "readiness to name the schema", func() bool { return strings.Contains(fmt.Sprint(fleet.Ready()), r.schema) })
 }
 
 func TestNewFleetNamesWhatIsWrong(t *testing.T) {
