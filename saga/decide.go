@@ -39,10 +39,12 @@ func decide(status sagastore.Status, has roles) action {
 			return step
 		}
 		return unhandled
-	case sagastore.Completed, sagastore.Failed:
+	case sagastore.Failed:
 		if has.late {
 			return late
 		}
+		return unhandled
+	case sagastore.Completed:
 		return unhandled
 	default:
 		return refuse

@@ -9,6 +9,9 @@
 //	                                    ^   |                       | Options.Retention
 //	            an event, a deadline    +---+                       v
 //	                                                             expired
+package saga
+
+// The rest is for those who change the package, and is left out of its documentation.
 //
 // What a message means for a saga depends on its status alone. One function,
 // decide, has that table.
@@ -53,4 +56,3 @@
 // An expired saga loses its data, but keeps its row for as long as the inbox keeps
 // claims, and an event that finds such a row is parked. Once the row has gone too, so
 // have the claims of its time, and the inbox parks any event that is as old.
-package saga

@@ -208,7 +208,7 @@ func (v *visit[S]) run(ctx context.Context, what action, m inbox.Message, deadli
 		detail = string(s.outcome) + ": " + s.reason
 	}
 	if deadlineName != "" {
-		detail = deadlineName + " passed; " + detail
+		detail = "deadline " + deadlineName + " ran out; " + detail
 	}
 	v.change.Stepped = v.change.Stepped || what != late
 	v.note(what, m, s.sent, detail)
@@ -225,12 +225,16 @@ func (g *Saga[S]) stepCall(ctx context.Context, row *sagastore.Row, tenant strin
 }
 
 func (v *visit[S]) unhandled(ctx context.Context, r *route[S], m inbox.Message) {
-	detail := "came after the end, and has no function from OnLate"
-	if !v.row.Status.Ended() {
-		detail = "has no function from On"
-	}
-	if r.start != nil {
+	var detail string
+	switch {
+	case r.start != nil:
 		detail = "is a second start"
+	case v.row.Status == sagastore.Completed:
+		detail = "came after the saga had completed"
+	case v.row.Status == sagastore.Failed:
+		detail = "came after the saga had failed, and has no function from OnLate"
+	default:
+		detail = "has no function from On"
 	}
 	v.note(unhandled, m, nil, detail)
 	g := v.saga

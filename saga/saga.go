@@ -49,7 +49,8 @@ const (
 // Saga is a kind of process, such as a checkout. Each ID, within a tenant, has a
 // state of type S, which is stored as JSON.
 //
-// Register its functions before the inbox's Run, which reports any mistake.
+// Register its functions before the inbox's Run, which reports any mistake, such as
+// a source that does not read the topic of one of its events.
 type Saga[S any] struct {
 	in      *inbox.Inbox
 	box     *outbox.Outbox
@@ -153,11 +154,12 @@ func On[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
 	register(g, kind, "On", &routeOf(g, kind).step, fn)
 }
 
-// OnLate registers what to do with an event that comes after the saga's end, such as
-// a charge that succeeds after its deadline. fn has the final state, and may write
+// OnLate registers what to do with an event that comes after the saga has failed, such
+// as a charge that succeeds after its deadline. fn has the final state, and may write
 // and send, but sets no deadline and cannot change the outcome.
 //
-// Without it, such an event is recorded in the history, logged and counted.
+// Without it, such an event is recorded in the history, logged and counted. So is any
+// event after [Step.Finish]: a repeated reply must not undo a saga that has succeeded.
 func OnLate[S, E any](g *Saga[S], kind event.Kind[E], fn func(*Step[S], E) error) {
 	register(g, kind, "OnLate", &routeOf(g, kind).late, fn)
 }
@@ -202,6 +204,7 @@ func routeOf[S, E any](g *Saga[S], kind event.Kind[E]) *route[S] {
 		r = &route[S]{payload: reflect.TypeFor[E](), read: func(m inbox.Message) (any, error) { return kind.Decode(m) }}
 		g.events[kind.Type()] = r
 		inbox.HandleAlso(g.in, kind.Type(), inbox.Raw, g.handleEvent)
+		g.in.RequireTopic(kind.Topic(), fmt.Sprintf("event %.255q of saga %s", kind.Type(), g.name))
 	} else if r.payload != reflect.TypeFor[E]() {
 		g.mistake("type %q is given with payloads %s and %s: use only its newest declaration", kind.Type(), r.payload, reflect.TypeFor[E]())
 	}

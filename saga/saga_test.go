@@ -63,7 +63,25 @@ func TestASuccessAfterTheDeadlineIsCompensated(t *testing.T) {
 	assert.Equal(t, "failed", a.saga("rome").Status)
 	assert.Equal(t, []string{"begin", "cancel hotel", "refund"}, a.commands())
 	assert.Equal(t, []string{"start", "step", "deadline", "late", "unhandled"}, a.history("rome"))
-	assert.Contains(t, a.logs.String(), "came after the end")
+	assert.Contains(t, a.logs.String(), "came after the saga had failed")
+}
+
+func TestARepeatedReplyDoesNotUndoACompletedSaga(t *testing.T) {
+	t.Parallel()
+	a := running(t)
+	a.apply(planned, "rome", "")
+	a.apply(paid, "rome", "")
+	a.apply(paid, "rome", "")
+	assert.Equal(t, []string{"begin"}, a.commands())
+	assert.Equal(t, []string{"start", "step", "unhandled"}, a.history("rome"))
+	assert.Contains(t, a.logs.String(), "came after the saga had completed")
+}
+
+func TestRunRefusesASourceWithoutTheRepliesTopic(t *testing.T) {
+	t.Parallel()
+	a := newAgency(t)
+	err := a.with(defineTrip).Run(t.Context(), inbox.FromOutbox(a.pool, "trips", "saga.trip"))
+	require.ErrorContains(t, err, `does not read topic "payments", which carries event "paid" of saga trip`)
 }
 
 func TestADeadlineThatHasGoneOutDoesNothingOnceClearedOrReplaced(t *testing.T) {
