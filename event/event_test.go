@@ -152,6 +152,15 @@ func TestAMistakenDeclarationFailsBothSides(t *testing.T) {
 	assert.ErrorContains(t, in.Run(t.Context(), nil), "the handler is nil")
 }
 
+func TestRunRefusesASourceThatDoesNotReadTheEventsTopic(t *testing.T) {
+	w := newWorld(t)
+	for _, handle := range handlerForms {
+		in := w.inbox("reader")
+		handle(w, in, written)
+		assert.ErrorContains(t, in.Run(t.Context(), inbox.FromOutbox(w.pool, "others")), `does not read topic "notes", which carries event "`+written.Type())
+	}
+}
+
 func TestScheduledEventsCanBeCancelled(t *testing.T) {
 	w := newWorld(t)
 	waiting := func() []string { return w.column(`SELECT biz_id FROM {schema}.outbox_scheduled ORDER BY 1`) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
@@ -13,8 +14,9 @@ import (
 // An inbox's decoder sees no headers, and so no version. That is why these
 // register for the bytes, and decode them just before they call the handler.
 
-// Handle registers fn for the event, as [inbox.Handle] does. It gets every
-// message of the type, whichever of the source's topics it came on.
+// Handle registers fn for the event, as [inbox.Handle] does. The inbox's Run refuses
+// a source that does not read the event's topic, since fn would then never run. fn
+// gets every message of the type, whichever of the source's topics it came on.
 func (k Kind[T]) Handle(in *inbox.Inbox, fn func(context.Context, pgx.Tx, inbox.Message, T) error) {
 	if k.canRegister(in, fn != nil) {
 		inbox.Handle(in, k.typ, inbox.Raw, decoding(k, fn))
@@ -64,6 +66,8 @@ func (k Kind[T]) canRegister(in *inbox.Inbox, hasHandler bool) bool {
 	}
 	if err != nil {
 		in.ReportMistake(k.named(err))
+		return false
 	}
-	return err == nil
+	in.RequireTopic(k.topic, fmt.Sprintf("event %.255q", k.typ))
+	return true
 }

@@ -2,6 +2,13 @@
 // [Identity] in the same PostgreSQL transaction as its handler's writes. It
 // knows no broker: a [Source] brings the records.
 //
+// Make one with [New], register a function for each type of message with [Handle] or
+// package event, and call [Inbox.Run]. [HandleEffect] is for a call to another system,
+// and [Inbox.Once] for work that does not come as a message.
+package inbox
+
+// The rest is for those who change the package, and is left out of its documentation.
+//
 // # A message's states
 //
 // One function, state.Next, makes every transition. The states in
@@ -143,4 +150,3 @@
 // Where Config.MaxFailingKeys or Config.MaxHeldPerKey leaves no room in
 // inbox_aside, the record stays unacknowledged until there is some. Neither cap is
 // checked by counting for each message: see limits.go, and the column tally.
-package inbox

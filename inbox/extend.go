@@ -88,7 +88,7 @@ func (in *Inbox) checkRequiredTopics(source Source) (err error) {
 	}
 	for _, r := range in.required {
 		if !slices.Contains(topics, r.topic) {
-			err = errors.Join(err, fmt.Errorf("the source does not read topic %q, which carries %s: add it to the source's topics", r.topic, r.purpose))
+			err = errors.Join(err, fmt.Errorf("the source does not read topic %q, which carries %s: add it to the source's topics, or declare the topic that it really comes on", r.topic, r.purpose))
 		}
 	}
 	return err

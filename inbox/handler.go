@@ -194,7 +194,7 @@ func (in *Inbox) register(typ string, complete bool, r *route) {
 		case previous != nil && canJoin(previous, r):
 			r = in.routes.join(typ, r)
 		case previous != nil && (previous != ignored || r != ignored):
-			return fmt.Errorf("type %q is registered twice: give it one handler, or use a second consumer", typ)
+			return fmt.Errorf("type %q is registered twice: give it one handler, which can enqueue a follow-up event for the other job, or use a second consumer", typ)
 		}
 		in.routes[typ] = r
 		return nil

@@ -1,6 +1,9 @@
 // Package kafka connects the relay and the inbox to Apache Kafka. One [Config]
 // serves the [Publisher], the [Source], the topic helpers and watermill-kafka's
 // own clients.
+package kafka
+
+// The rest is for those who change the package, and is left out of its documentation.
 //
 // # Publishing in order
 //
@@ -56,4 +59,3 @@
 // the log's two ends. What is lost is written to inbox_skipped in the transaction
 // that moves the place past it. A running reader that finds its offset gone
 // finishes what it holds and ends, so that the next one makes the same checks.
-package kafka

@@ -153,6 +153,10 @@ func storedNames(m inbox.Message) (names []string) {
 // or all such messages if delivered is nil.
 func (h *Harness) failures(ctx context.Context, consumer string, topics []string, delivered [][]string) ([]error, error) {
 	aside, err := inboxstore.NewConsumer(h.pool, h.schema, consumer).FindAside(ctx, topics, delivered)
+	if delivered == nil && len(aside) > 0 && aside[0].AtTurnGate && aside[0].Reason == "" && !aside[0].Parked {
+		// Failures come first, so there is none. To wait under a rate limit is as normal as to be scheduled.
+		return nil, err
+	}
 	var failures []error
 	for _, m := range aside {
 		state := "is waiting for a retry: " + m.Reason

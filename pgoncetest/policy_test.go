@@ -78,12 +78,26 @@ func TestARateGoesByTheClockAcrossInstances(t *testing.T) {
 	s.Start(newInbox(), "charges")
 	s.Start(newInbox(), "charges")
 	s.enqueue(charges(15, "")...)
-	require.ErrorContains(t, s.Settle(), "is held by a limit")
+	require.NoError(t, s.Settle(), "to wait for a turn is no failure")
 	require.Len(t, s.took(), 1)
-	require.Error(t, s.Advance(time.Second))
+	require.NoError(t, s.Advance(time.Second))
 	require.Len(t, s.took(), 10)
 	require.NoError(t, s.Advance(time.Second))
 	require.Len(t, s.took(), 4)
+}
+
+func TestSettleFindsAFailureBehindManyThatWaitForTheirTurn(t *testing.T) {
+	s := newTimed(t)
+	s.Start(s.payments(inbox.Policy{PerSecond: 1, GroupBy: inbox.ByTenant}, func(m inbox.Message) error {
+		if m.Tenant == "broke" {
+			return errors.New("declined")
+		}
+		return nil
+	})(), "charges")
+	last := charges(1, "")[0]
+	last.Tenant = "broke"
+	s.enqueue(append(charges(30, ""), last)...)
+	require.ErrorContains(t, s.Settle(), "declined")
 }
 
 func TestABreakerProbesByTheClock(t *testing.T) {
@@ -123,12 +137,13 @@ func TestADeadInstancesLeaseEndsByTheClock(t *testing.T) {
 	s := newTimed(t)
 	s.Start(s.payments(inbox.Policy{PerSecond: 1}, accept)(), "charges")
 	s.enqueue(charges(2, "")...)
-	require.Error(t, s.Settle())
+	require.NoError(t, s.Settle())
 	_, err := s.pool.Exec(t.Context(), "UPDATE "+s.schema+".inbox_aside SET lease = 1, retry_at = now() + interval '10 minutes'")
 	require.NoError(t, err)
-	require.Error(t, s.Advance(9*time.Minute))
+	require.NoError(t, s.Advance(9*time.Minute))
+	require.Equal(t, []string{"0"}, s.took())
 	require.NoError(t, s.Advance(time.Minute))
-	require.ElementsMatch(t, []string{"0", "1"}, s.took())
+	require.Equal(t, []string{"1"}, s.took())
 }
 
 func TestASagaGetsStuckTimesOutAndExpiresByTheClock(t *testing.T) {
@@ -137,7 +152,7 @@ func TestASagaGetsStuckTimesOutAndExpiresByTheClock(t *testing.T) {
 	in := s.bareInbox("trips")
 	trip := saga.New(in, s.box, "trip", saga.Options[struct{}]{StuckAfter: time.Hour, Retention: 24 * time.Hour})
 	saga.Start(trip, begun, func(step *saga.Step[struct{}], _ string) error {
-		step.Deadline("payment", 3*time.Hour)
+		step.SetDeadline("payment", 3*time.Hour)
 		return nil
 	})
 	saga.OnDeadline(trip, "payment", func(step *saga.Step[struct{}]) error { return step.Fail("unpaid") })

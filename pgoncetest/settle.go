@@ -25,7 +25,8 @@ func (h *Harness) Start(in *inbox.Inbox, topics ...string) {
 // stands still, so even a handler's first retry waits for [Harness.Advance].
 //
 // The error names each message that is parked, held or waiting for a retry, a
-// recurring event that is invalid, or a chain of events that does not end.
+// recurring event that is invalid, or a chain of events that does not end. To wait
+// under a rate limit is no error: [Harness.Advance] lets the next turns come.
 func (h *Harness) Settle() error {
 	h.t.Helper()
 	return h.Advance(0)

@@ -1,6 +1,9 @@
 // Package relay moves committed events from the outbox to a broker, through any
 // Watermill publisher. Each event arrives at least once, and the first arrivals
 // of one topic and key are in order.
+package relay
+
+// The rest is for those who change the package, and is left out of its documentation.
 //
 // # Lease
 //
@@ -111,4 +114,3 @@
 // more than it does, it asks for some, in their cursor rows. The other ends those terms as
 // at a shutdown, and passes the leases on (fleet_balance.go). A [Relay] holds one lease, so
 // it is never asked.
-package relay

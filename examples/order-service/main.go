@@ -75,9 +75,9 @@ func build(a *app.App, o options) (_ app.Service, err error) {
 	if err != nil {
 		return app.Service{}, err
 	}
-	events.StockReserved.Handle(in, s.confirm)
-	events.StockRejected.Handle(in, s.reject)
-	events.PaymentDue.Handle(in, s.cancel)
+	events.StockReserved.WithTopic(a.StockTopic).Handle(in, s.confirm)
+	events.StockRejected.WithTopic(a.StockTopic).Handle(in, s.reject)
+	events.PaymentDue.WithTopic(a.StockTopic).Handle(in, s.cancel)
 
 	return app.Service{
 		Migrations: migrations,

@@ -66,11 +66,11 @@ func build(a *app.App, mode string, filter bool) (app.Service, error) {
 		return app.Service{}, err
 	}
 	if mode == "batch" {
-		events.OrderPlaced.HandleBatch(in, s.reserveAll)
+		events.OrderPlaced.WithTopic(a.OrdersTopic).HandleBatch(in, s.reserveAll)
 	} else {
-		events.OrderPlaced.Handle(in, s.reserve)
+		events.OrderPlaced.WithTopic(a.OrdersTopic).Handle(in, s.reserve)
 	}
-	events.ReservationCancelled.Handle(in, release)
+	events.ReservationCancelled.WithTopic(a.OrdersTopic).Handle(in, release)
 
 	source, err := kafka.NewSource(a.Kafka, kafka.SourceConfig{Topics: []string{a.OrdersTopic}, Group: a.Group})
 	if err != nil {

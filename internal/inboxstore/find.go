@@ -24,7 +24,7 @@ const findAsideSQL = `SELECT type, biz_id, reason, parked_at IS NOT NULL,
 	FROM {schema}.inbox_aside WHERE consumer = $1 AND topic = ANY ($2) AND CASE WHEN $3::text = 'null' THEN true ELSE EXISTS (
 		SELECT FROM jsonb_array_elements($3::text::jsonb) AS m
 		WHERE m ->> 0 = message_id OR m - 0 = jsonb_build_array(source, type, biz_id, occurrence)) END
-	ORDER BY seq LIMIT 20`
+	ORDER BY reason = '' AND parked_at IS NULL AND NOT coalesce(starts_with(waits_for, '` + pauseGates + `'), false), seq LIMIT 20`
 
 // FoundAside is a message that is set aside. Its Reason is empty if it is only held.
 type FoundAside struct {
@@ -34,7 +34,7 @@ type FoundAside struct {
 	Paused, AtTurnGate bool
 }
 
-// FindAside returns the oldest few rows of some topics that share an ID or an identity
+// FindAside returns a few rows of some topics, those that have failed or are paused first, that share an ID or an identity
 // with one of messages. Each of those is an ID, a source, a type, a biz ID and an occurrence.
 // If messages is nil, any row will do.
 func (c *Consumer) FindAside(ctx context.Context, topics []string, messages [][]string) (found []FoundAside, err error) {

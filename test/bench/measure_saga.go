@@ -57,7 +57,7 @@ func eachStep(busy bool) consumer {
 			if err != nil || !busy {
 				return err
 			}
-			step.Deadline("next", time.Hour)
+			step.SetDeadline("next", time.Hour)
 			return saga.Send(step, reply, step.State)
 		}
 		return s.startInbox(ctx, sh.db, sh.topic, inbox.Config{}, func(in *inbox.Inbox) {
