@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgonce/pgonce/httponce"
+	"github.com/pgonce/pgonce/internal/testkit/testenv"
 	"github.com/pgonce/pgonce/outbox"
 )
 
@@ -99,7 +100,8 @@ func TestWhatCommitsWithSQL(t *testing.T) {
 	requireProblem(t, serve(s.RequireKey(s.OptionalKey(s.orderSQL(nil))), keyed("twice")), http.StatusInternalServerError, "failed")
 	require.Contains(t, s.logs.String(), "guarded twice")
 	s.requireCommitted(commits, commits)
-	require.Zero(t, s.direct.Stat().AcquiredConns())
+	// The pool closes a broken connection in the background.
+	testenv.Eventually(t, "every connection to be given back", func() bool { return s.direct.Stat().AcquiredConns() == 0 })
 }
 
 func TestTokenIssuedWithSQLIsPartOfTheTransaction(t *testing.T) {

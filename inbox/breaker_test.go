@@ -29,23 +29,26 @@ func TestABreakerSpendsNoAttemptsOnAnOutage(t *testing.T) {
 				}
 				return nil
 			}
-			policy := inbox.Policy{BreakAfter: 5, GroupBy: byPrefix, RetryDelay: 2 * time.Second, MaxAttempts: 100}
+			// No message may have its second attempt before the breaker opens.
+			policy := inbox.Policy{BreakAfter: 5, GroupBy: byPrefix, RetryDelay: time.Hour, MaxAttempts: 100}
 			a, b := start(w, policy, do), start(w, policy, do)
 			a.send(spread("d", 20)...)
 			b.send(spread("dd", 20)...)
 			w.awaitCount(aside, 40)
 			w.awaitCount(openBreakers, 1)
-			w.awaitCount(aside+" WHERE lease IS NOT NULL", 0)
 			a.send(series("healthy", 3)...)
 			w.awaitCount(effects, 3)
 
-			// Only probes go out, two seconds apart.
-			before, began := failed.Load(), time.Now()
+			// Only probes go out, two seconds apart. Both get their leases after began, so a stall only makes this longer.
+			began := time.Now()
+			w.awaitCount(aside+" WHERE lease IS NOT NULL", 0)
+			before := failed.Load()
 			awaitAtLeast(t, "failures", &failed, before+2)
 			require.GreaterOrEqual(t, time.Since(began), time.Second)
 			require.Equal(t, []int{5}, column[int](w, `SELECT sum(attempts) FROM `+aside))
 
 			up.Store(true)
+			w.exec(`UPDATE {schema}.inbox_aside SET retry_at = now() WHERE attempts > 0`)
 			w.awaitCount(aside, 0)
 			w.awaitCount(openBreakers, 0)
 			testenv.Eventually(t, "both lines", func() bool {
@@ -89,17 +92,19 @@ func TestPoisonDoesNotOpenABreaker(t *testing.T) {
 func TestABreakerProbesWithTheMessageThatHasFailedLeast(t *testing.T) {
 	w := newParallelWorld(t)
 	var poisoned atomic.Int64
-	c := w.startEffect(inbox.Policy{BreakAfter: 2, MaxAttempts: 3}, func(_ context.Context, m inbox.Message) error {
+	// All are called before the first fails. Behind an open breaker, they would be called one at each probe.
+	release := make(chan struct{})
+	c := w.startEffect(inbox.Policy{BreakAfter: 2, MaxAttempts: 3}, func(ctx context.Context, m inbox.Message) error {
 		if m.Key[0] == 'p' {
-			poisoned.Add(1)
-			return errors.New("poison")
+			return errors.Join(hanging(&poisoned, release)(ctx, m), errors.New("poison"))
 		}
 		return nil
 	})
 	c.send(spread("p", 60)...)
-	w.awaitCount(openBreakers, 1)
 	awaitAtLeast(t, "calls", &poisoned, 60)
-	w.awaitCount(aside+" WHERE retry_at <= now()", 60)
+	close(release)
+	w.awaitCount(openBreakers, 1)
+	testenv.Eventually(t, "all but a probe to be due", func() bool { return w.count(aside+" WHERE retry_at <= now()") >= 59 })
 	// Behind sixty probes, it would wait for two minutes.
 	c.send(record("good", 0))
 	w.awaitCount(effects, 1)

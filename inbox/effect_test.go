@@ -28,7 +28,12 @@ type call = func(context.Context, inbox.Message) error
 func (w *world) buildEffect(cfg inbox.Config, p inbox.Policy, do, after call) *consumer {
 	w.t.Helper()
 	c := w.build(cfg)
-	inbox.HandleEffect(c.Inbox, changed, inbox.JSON[int],
+	w.addEffect(c, changed, p, do, after)
+	return c
+}
+
+func (w *world) addEffect(c *consumer, typ string, p inbox.Policy, do, after call) {
+	inbox.HandleEffect(c.Inbox, typ, inbox.JSON[int],
 		func(ctx context.Context, m inbox.Message, _ int) (string, error) { return m.BizID, do(ctx, m) },
 		func(ctx context.Context, tx pgx.Tx, m inbox.Message, _ int, result string) error {
 			_, err := tx.Exec(ctx, w.schema.SQL(`INSERT INTO {schema}.effects (key, biz_id) VALUES ($1, $2)`), []byte(m.Key), []byte(result))
@@ -37,8 +42,7 @@ func (w *world) buildEffect(cfg inbox.Config, p inbox.Policy, do, after call) *c
 			}
 			return after(ctx, m)
 		})
-	c.SetPolicy(changed, p)
-	return c
+	c.SetPolicy(typ, p)
 }
 
 func (w *world) startEffect(p inbox.Policy, do call) *consumer {
@@ -184,7 +188,13 @@ func TestAResultThatWaitsKeepsItsLease(t *testing.T) {
 	var blocked atomic.Bool
 	blocked.Store(true)
 	c := w.buildEffect(inbox.Config{}, inbox.Policy{Timeout: time.Second},
-		func(context.Context, inbox.Message) error { calls.Add(1); return nil },
+		func(_ context.Context, m inbox.Message) error {
+			// A commit that stalls past the timeout costs an attempt, which rightly makes the call again.
+			if m.Attempt == 1 {
+				calls.Add(1)
+			}
+			return nil
+		},
 		func(context.Context, inbox.Message) error {
 			if blocked.Load() {
 				return &pgconn.PgError{Code: "40001"}
@@ -206,7 +216,7 @@ func TestAnEffectFailsAsAHandlerDoes(t *testing.T) {
 	broken.Store(true)
 	stuck := make(chan struct{})
 	defer close(stuck)
-	c := w.buildEffect(inbox.Config{}, inbox.Policy{MaxAttempts: 2, Timeout: time.Second}, func(ctx context.Context, m inbox.Message) error {
+	do := func(ctx context.Context, m inbox.Message) error {
 		switch {
 		case !broken.Load():
 		case m.Key == "permanent":
@@ -220,15 +230,20 @@ func TestAnEffectFailsAsAHandlerDoes(t *testing.T) {
 			<-stuck
 		}
 		return nil
-	}, func(_ context.Context, m inbox.Message) error {
+	}
+	after := func(context.Context, inbox.Message) error {
 		if broken.Load() {
 			return errors.New("cannot commit")
 		}
 		return nil
-	})
+	}
+	c := w.buildEffect(inbox.Config{}, inbox.Policy{MaxAttempts: 2}, do, after)
+	// Only those that are to time out have a short timeout, or a stall would change the others' reasons.
+	w.addEffect(c, "hurried", inbox.Policy{MaxAttempts: 2, Timeout: time.Second}, do, after)
+	slow, deaf := with(record("slow", 0), wire.Type, "hurried"), with(record("deaf", 0), wire.Type, "hurried")
 	garbled := record("garbled", 0)
 	garbled.Payload = []byte("{")
-	c.run(c.feed).send(garbled, record("permanent", 0), record("permanent", 1), record("panic", 0), record("slow", 0), record("deaf", 0), record("commit", 0)).await()
+	c.run(c.feed).send(garbled, record("permanent", 0), record("permanent", 1), record("panic", 0), slow, deaf, record("commit", 0)).await()
 	w.awaitCount(parkedRows, 6)
 	for key, want := range map[string]string{
 		"garbled": "1 decode the payload", "permanent": "1 refused", "panic": "2 panic: boom", "commit": "2 cannot commit",
@@ -348,17 +363,25 @@ func TestOrderedWhenOlderRowsAppearAheadOfOneAtItsGate(t *testing.T) {
 	require.Equal(t, ids("k", 2), w.applied("k"))
 }
 
+// lockGates keeps all instances from leasing rows, until unlock is called.
+func (w *world) lockGates() (unlock func()) {
+	w.t.Helper()
+	ctx := context.Background()
+	tx, err := w.db.Begin(ctx)
+	require.NoError(w.t, err)
+	w.t.Cleanup(func() { _ = tx.Rollback(ctx) })
+	_, err = tx.Exec(ctx, w.schema.SQL(`SELECT pg_advisory_xact_lock(hashtextextended('pgonce gates {schema} stock', 0))`))
+	require.NoError(w.t, err)
+	return func() { require.NoError(w.t, tx.Rollback(ctx)) }
+}
+
 func TestALeaseThatComesLateCostsNoAttempt(t *testing.T) {
 	w := newParallelWorld(t)
-	stall, err := w.db.Begin(t.Context())
-	require.NoError(t, err)
-	defer stall.Rollback(t.Context()) //nolint:errcheck // it has ended, unless the test fails
-	_, err = stall.Exec(t.Context(), w.schema.SQL(`SELECT pg_advisory_xact_lock(hashtextextended('pgonce gates {schema} stock', 0))`))
-	require.NoError(t, err)
+	unlock := w.lockGates()
 	c := w.startEffect(inbox.Policy{Timeout: 2 * time.Second, MaxAttempts: 1}, func(ctx context.Context, _ inbox.Message) error { return ctx.Err() })
 	c.send(record("k", 0)).await()
 	w.awaitCount(`pg_stat_activity WHERE wait_event = 'advisory' AND xact_start < now() - interval '4.1 s' AND query LIKE '%' || '{schema}' || '%'`, 1)
-	require.NoError(t, stall.Rollback(t.Context()))
+	unlock()
 	w.awaitCount(effects, 1)
 }
 
@@ -366,10 +389,13 @@ func TestCallsThatIgnoreTheirContextDoNotPileUp(t *testing.T) {
 	w := newParallelWorld(t)
 	var calls atomic.Int64
 	release := make(chan struct{})
+	// All are stored before the first call, or its retry could take the slots of one that is stored late.
+	unlock := w.lockGates()
 	c := w.startEffect(inbox.Policy{Timeout: time.Second, MaxAttempts: 100}, func(_ context.Context, m inbox.Message) error {
 		return hanging(&calls, release)(t.Context(), m)
 	})
 	c.send(large("k", 24)...).await()
+	unlock()
 	w.awaitCount(aside+" WHERE attempts = 1 AND retry_at <= now()", 24)
 	require.Never(t, func() bool { return calls.Load() > 24 }, 300*time.Millisecond, 10*time.Millisecond)
 	close(release)

@@ -163,10 +163,12 @@ func TestFromOutboxHasOneInstanceReadAndAnotherStandBy(t *testing.T) {
 	w.tune = func(c *pgxpool.Config) {
 		c.MaxConns, c.ConnConfig.DefaultQueryExecMode = 1, pgx.QueryExecModeSimpleProtocol
 	}
-	first := w.read(reading{})
+	// A lease that ran out during a stall would be warned of.
+	long := reading{OutboxConfig: inbox.OutboxConfig{Lease: testenv.Patience / 2}}
+	first := w.read(long)
 	first.awaitReady()
 	w.tune = func(c *pgxpool.Config) { c.MaxConns, c.ConnConfig.DefaultQueryExecMode = 2, pgx.QueryExecModeExec }
-	second := w.read(reading{})
+	second := w.read(long)
 	second.awaitReady()
 	require.NoError(t, w.begin("never").Rollback(t.Context()))
 	w.enqueue("a")

@@ -289,7 +289,7 @@ func TestRunReportsMistakes(t *testing.T) {
 	} {
 		in := a.inbox(inbox.Config{})
 		define(in)
-		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 		assert.ErrorContains(t, in.Run(ctx, direct{topics: []string{"trips", "payments"}}), want)
 		cancel()
 	}

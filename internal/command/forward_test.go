@@ -161,7 +161,11 @@ func TestForwardRetriesWaitsAndParksInOrder(t *testing.T) {
 func TestForwardOutlastsAnOutageAndObeysAPause(t *testing.T) {
 	t.Parallel()
 	s, failures := newSite(t), 0
+	// No call fails before both messages wait. Else the first could use up its attempts alone.
+	storing, stored := context.WithCancel(t.Context())
+	defer stored()
 	r := newReceiver(t, func(int, http.Header) int {
+		<-storing.Done()
 		if failures++; failures <= 3 {
 			return http.StatusBadGateway
 		}
@@ -169,6 +173,8 @@ func TestForwardOutlastsAnOutageAndObeysAPause(t *testing.T) {
 	})
 	s.enqueueNumbered(2)
 	_, log := s.forward("--url", r.url, "--break-after", "2", "--max-attempts", "2", "--retry-delay", "1s", "--concurrency", "1")
+	testenv.Eventually(t, "both to be stored", func() bool { return s.number(`SELECT count(*) FROM {schema}.inbox_aside`) == 2 })
+	stored()
 	r.await(t, 2)
 	require.Contains(t, log.String(), "requests are not signed")
 

@@ -2,6 +2,7 @@ package command
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -42,7 +43,7 @@ func (s *site) number(query string) (n int) {
 
 func (s *site) awaitReader(what string, cond func(admin.Reader) bool) {
 	s.t.Helper()
-	testenv.Eventually(s.t, what, func() bool { return cond(decoded[[]admin.Reader](s, 0, "readers", "list")[0]) })
+	testenv.Eventually(s.t, what, func() bool { return slices.ContainsFunc(decoded[[]admin.Reader](s, 0, "readers", "list"), cond) })
 }
 
 func (s *site) traced(bizID string) (whats []string) {
