@@ -1,42 +1,135 @@
 package compatibility
 
 import (
-	"bytes"
+	"flag"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/mod/module"
-	"golang.org/x/mod/zip"
 
 	"github.com/pgonce/pgonce/internal/testkit/stack"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
 
-// A user's module, outside the checkout, holds the programs of Getting started.
-func TestTheREADMEsCodeRunsThroughAnInstalledRelay(t *testing.T) {
+var everyRoute = flag.Bool("every-route", false, "install every module by every route, which compiles pgonce once more")
+
+// The commands that the docs give. For RocketMQ, its name takes the place of rabbitmq.
+const (
+	relayFromClone       = "go install ./cmd/relay"
+	libraryFromClone     = "go mod edit -replace github.com/pgonce/pgonce=/path/to/clone && go mod tidy"
+	brokerRelayFromClone = "go build ./cmd/relay"
+	brokerFromClone      = "go mod edit -replace github.com/pgonce/pgonce=/path/to/clone -replace github.com/pgonce/pgonce/rabbitmq=/path/to/clone/rabbitmq && go mod tidy"
+	brokerByVersion      = "go mod edit -require github.com/pgonce/pgonce@VERSION -require github.com/pgonce/pgonce/rabbitmq@VERSION"
+	brokerRelayByVersion = "go build -mod=mod github.com/pgonce/pgonce/rabbitmq/cmd/relay"
+)
+
+// brokerModules are the directories of the modules that have a relay of their own.
+var brokerModules = []string{"rabbitmq", "rocketmq"}
+
+// user installs pgonce outside the checkout: from a clone if there is one, or else by its version.
+type user struct {
+	version, clone, bin string
+	env                 []string
+}
+
+// Each route compiles pgonce afresh, so by default each broker's module takes only one.
+func TestTheREADMEsCodeAndEveryRelayRunOnceInstalled(t *testing.T) {
 	t.Parallel()
-	for name, publish := range map[string]func(*testing.T, module.Version, string) []string{"zip": asProxy, "git": asRepository} {
+	type route struct {
+		publish func(*testing.T, *user)
+		brokers []string
+	}
+	routes := map[string]route{"zip": {asProxy, brokerModules[:1]}, "clone": {asClone, brokerModules[1:]}}
+	if *everyRoute {
+		routes = map[string]route{"zip": {asProxy, brokerModules}, "clone": {asClone, brokerModules}, "git": {asRepository, brokerModules}}
+	}
+	for name, route := range routes {
 		t.Run(name, func(t *testing.T) {
-			version := module.Version{Path: modulePath, Version: "v0.0.1-" + strings.ReplaceAll(testenv.Name(), "_", "")}
-			bin, scratch := t.TempDir(), t.TempDir()
-			env := append(publish(t, version, pack(t, version)), "GOBIN="+bin, "GOWORK=off")
-			forgetAtEnd(t, version)
+			u := &user{version: "v0.0.1-" + strings.ReplaceAll(testenv.Name(), "_", ""), bin: t.TempDir()}
+			u.env = []string{"GOBIN=" + u.bin, "GOWORK=off"}
+			forgetAtEnd(t, u.version)
+			route.publish(t, u)
 
-			require.NoError(t, os.CopyFS(scratch, os.DirFS("../../examples/quickstart")))
-			run(t, scratch, env, "go", "install", modulePath+"/cmd/relay@"+version.Version)
-			run(t, scratch, env, "go", "mod", "init", "example.com/shop")
-			run(t, scratch, env, "go", "mod", "edit", "-require", version.String())
-			run(t, scratch, env, "go", "install", "-mod=mod", "./...")
-			require.Contains(t, run(t, "", nil, filepath.Join(bin, "relay"), "version"), version.Version)
-
+			for _, broker := range route.brokers {
+				relay := u.installBroker(t, broker)
+				env := []string{"DATABASE_URL=" + testenv.Database(t), "PGONCE_SCHEMA="}
+				run(t, "", env, relay, "migrate")
+				require.Contains(t, strings.ToLower(run(t, "", env, relay, "run", "--help")), broker)
+			}
+			u.installQuickstart(t)
 			// The programs name their topic and group, so each route needs a broker of its own.
-			placeOrder(t, bin, testenv.OwnKafka(t, stack.KafkaOptions{}).Brokers(), "order-"+name)
+			placeOrder(t, u.bin, testenv.OwnKafka(t, stack.KafkaOptions{}).Brokers(), "order-"+name)
 		})
 	}
 }
+
+// installQuickstart installs the relay, and the programs of Getting started, which hold the README's code.
+func (u *user) installQuickstart(t *testing.T) {
+	own, code := u.newModule(t, "examples/quickstart")
+	readme := recorded(t, "../../README.md")
+	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readme, -1)
+	require.NotEmpty(t, blocks)
+	for _, block := range blocks {
+		require.True(t, strings.Contains(squeeze(code), squeeze(block[1])), "the README shows code that examples/quickstart lacks:\n%s", block[1])
+	}
+
+	if u.clone != "" {
+		u.follow(t, "README.md", relayFromClone, u.clone, "")
+		u.follow(t, "README.md", libraryFromClone, own, "")
+	} else {
+		run(t, t.TempDir(), u.env, "go", "install", modulePath+"/cmd/relay@"+u.version)
+		require.Contains(t, run(t, "", nil, filepath.Join(u.bin, "relay"), "version"), u.version)
+		run(t, own, u.env, "go", "get", modulePath+"@"+u.version, "./...")
+	}
+	run(t, own, u.env, "go", "install", "./...")
+}
+
+// installBroker compiles a program that imports a broker's module, and returns the path of that module's relay.
+func (u *user) installBroker(t *testing.T, broker string) string {
+	const page = "docs/brokers.md"
+	own, _ := u.newModule(t, broker+"/example/consumer")
+	builtIn := own
+	if u.clone != "" {
+		builtIn = filepath.Join(u.clone, broker)
+		u.follow(t, page, brokerRelayFromClone, builtIn, broker)
+		u.follow(t, page, brokerFromClone, own, broker)
+	} else {
+		u.follow(t, page, brokerByVersion, own, broker)
+		u.follow(t, page, brokerRelayByVersion, own, broker)
+		run(t, own, u.env, "go", "mod", "tidy")
+	}
+	run(t, own, u.env, "go", "build", "-o", "consumer")
+	return filepath.Join(builtIn, "relay")
+}
+
+// newModule makes an example the user's own module, and returns its directory and its code.
+func (u *user) newModule(t *testing.T, example string) (dir, code string) {
+	const name = "example.com/shop"
+	dir = t.TempDir()
+	require.NoError(t, os.CopyFS(dir, os.DirFS("../../"+example)))
+	require.NoError(t, filepath.WalkDir(dir, func(file string, entry os.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		text := strings.ReplaceAll(recorded(t, file), modulePath+"/"+example, name)
+		code += text
+		return os.WriteFile(file, []byte(text), 0o644)
+	}))
+	run(t, dir, u.env, "go", "mod", "init", name)
+	return dir, code
+}
+
+// follow runs a command that a page of the docs gives.
+func (u *user) follow(t *testing.T, page, command, dir, broker string) {
+	require.True(t, strings.Contains(recorded(t, "../../"+page), command), "%s no longer says: %s", page, command)
+	filledIn := strings.NewReplacer("/path/to/clone", u.clone, "VERSION", u.version, "rabbitmq", broker).Replace(command)
+	run(t, dir, u.env, "sh", "-c", filledIn)
+}
+
+func squeeze(code string) string { return strings.Join(strings.Fields(code), " ") }
 
 func placeOrder(t *testing.T, bin string, brokers []string, order string) {
 	database := testenv.Database(t)
@@ -68,73 +161,4 @@ func placeOrder(t *testing.T, bin string, brokers []string, order string) {
 	var available int
 	require.NoError(t, testenv.Connect(t, database).QueryRow(t.Context(), `SELECT available FROM stock`).Scan(&available))
 	require.Equal(t, 96, available)
-}
-
-// pack returns the path of the checkout's module zip.
-func pack(t *testing.T, version module.Version) string {
-	var packed bytes.Buffer
-	require.NoError(t, zip.CreateFromDir(&packed, version, "../.."))
-	path := filepath.Join(t.TempDir(), "module.zip")
-	require.NoError(t, os.WriteFile(path, packed.Bytes(), 0o644))
-	return path
-}
-
-// asProxy serves the zip from a directory, and returns the settings that find it.
-func asProxy(t *testing.T, version module.Version, packed string) []string {
-	proxy := t.TempDir()
-	dir := filepath.Join(proxy, modulePath, "@v")
-	require.NoError(t, os.MkdirAll(dir, 0o755))
-	require.NoError(t, os.Rename(packed, filepath.Join(dir, version.Version+".zip")))
-	for name, text := range map[string]string{
-		"list":                    version.Version + "\n",
-		version.Version + ".info": `{"Version": "` + version.Version + `"}`,
-		version.Version + ".mod":  recorded(t, "../../go.mod"),
-	} {
-		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
-	}
-	return []string{"GOPROXY=file://" + proxy + "," + goEnv(t, "GOPROXY"), "GONOPROXY=none", "GONOSUMDB=" + modulePath + "," + goEnv(t, "GONOSUMDB")}
-}
-
-// asRepository tags the zip's files in a new repository, and returns the
-// settings under which git takes that for the module's home.
-func asRepository(t *testing.T, version module.Version, packed string) []string {
-	testenv.Program(t, "git")
-	repository := filepath.Join(t.TempDir(), "pgonce")
-	require.NoError(t, zip.Unzip(repository, version, packed))
-	// A linked worktree has a file of this name, which would lead git to the real repository.
-	require.NoError(t, os.RemoveAll(filepath.Join(repository, ".git")))
-	env := []string{
-		"GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1",
-		"GIT_CONFIG_KEY_0=url.file://" + repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + modulePath,
-		"GONOPROXY=" + modulePath, "GONOSUMDB=" + modulePath + "," + goEnv(t, "GONOSUMDB"),
-	}
-	run(t, repository, env, "git", "init")
-	run(t, repository, env, "git", "add", ".")
-	run(t, repository, env, "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Release")
-	run(t, repository, env, "git", "tag", version.Version)
-	return env
-}
-
-// forgetAtEnd takes the made-up version out of the module cache. A cache of the
-// test's own would have every dependency compiled again.
-func forgetAtEnd(t *testing.T, version module.Version) {
-	cache := goEnv(t, "GOMODCACHE")
-	t.Cleanup(func() {
-		source := filepath.Join(cache, version.String())
-		_ = filepath.WalkDir(source, func(path string, _ os.DirEntry, _ error) error { return os.Chmod(path, 0o755) })
-		leftovers, _ := filepath.Glob(filepath.Join(cache, "cache/download", modulePath, "@v", version.Version+".*"))
-		clones, _ := filepath.Glob(filepath.Join(cache, "cache/vcs/*.info"))
-		for _, info := range clones {
-			if strings.HasSuffix(recorded(t, info), "https://"+modulePath) {
-				leftovers = append(leftovers, info, strings.TrimSuffix(info, ".info"))
-			}
-		}
-		for _, path := range append(leftovers, source, filepath.Join(cache, "cache/download", modulePath, "@v/list")) {
-			require.NoError(t, os.RemoveAll(path))
-		}
-	})
-}
-
-func goEnv(t *testing.T, name string) string {
-	return strings.TrimSpace(run(t, "", nil, "go", "env", name))
 }
