@@ -3,6 +3,8 @@
 #   docker compose up --build --wait
 #   curl -X PUT localhost:8082/stock/A -d '{"available":10}'
 #   curl localhost:8081/orders -d '{"sku":"A","quantity":2}'
+#   docker compose run --build --rm checkout                 # five orders through a saga
+#   WEBHOOK_URL=http://... docker compose up order-webhook   # posts each order's events there
 #   docker compose down --volumes
 #
 # The dashboard is at http://localhost:9464/, with the token below.
@@ -104,6 +106,30 @@ services:
     depends_on:
       stock-service: {condition: service_healthy}
 
+  # A service with a profile starts only when it is named.
+  order-webhook:
+    <<: *program
+    profiles: [webhook]
+    restart: "no"
+    build: {context: ., target: relay}
+    command: [forward, --consumer=order-webhook, --topic=orders]
+    environment:
+      <<: *order-environment
+      WEBHOOK_URL: ${WEBHOOK_URL:-}
+      WEBHOOK_SECRET: ${WEBHOOK_SECRET:-}
+    depends_on:
+      order-service: {condition: service_healthy}
+
+  checkout:
+    <<: *program
+    profiles: [checkout]
+    restart: "no"
+    build: {context: ., target: checkout}
+    environment:
+      DATABASE_URL: postgres://shop:shop@postgres:5432/shop?sslmode=disable
+    depends_on:
+      postgres: {condition: service_healthy}
+
 configs:
   databases:
     content: |
@@ -111,6 +137,8 @@ configs:
       CREATE DATABASE orders OWNER orders;
       CREATE ROLE stock LOGIN PASSWORD 'stock';
       CREATE DATABASE stock OWNER stock;
+      CREATE ROLE shop LOGIN PASSWORD 'shop';
+      CREATE DATABASE shop OWNER shop;
 
 volumes:
   postgres:
