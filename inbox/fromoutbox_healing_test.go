@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -129,6 +130,73 @@ func TestCompleteFromOutboxAfterAResetSequenceHasPassedTheMark(t *testing.T) {
 			}
 			w.awaitWords(want)
 			require.Equal(t, []int{1, 0}, []int{w.count(rewinds), w.count(skipped)})
+		})
+	}
+}
+
+// The only free positions are far from both ends of the log, among another topic's events.
+func TestCompleteFromOutboxAfterAResetSequenceHasFilledAHole(t *testing.T) {
+	t.Parallel()
+	server := testenv.OwnPostgres(t) // where no other test's transaction keeps a gap open
+	const eachSide = 200
+	for name, tc := range map[string]struct {
+		// A wide hole makes the history long, so that the search goes by time instead of by position.
+		hole            int
+		running, unseen bool
+		topics          []string
+	}{
+		"stopped":                      {hole: 1},
+		"stopped, with a long history": {hole: 50_000},
+		"stopped, with a new topic":    {hole: 1, topics: []string{"orders", "refunds"}},
+		"running":                      {hole: 1, running: true},
+		"running, between two reads":   {hole: 50_000, running: true, unseen: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorldAt(t, single, server.URL())
+			const (
+				fillSQL = `INSERT INTO {schema}.outbox (id, source, topic, type, key, biz_id, payload)
+					SELECT gen_random_uuid(), 'shop', 'others', 'changed', 'other', n, '0' FROM generate_series(1, $1::int) AS n`
+				setSequenceSQL = `SELECT setval('{schema}.outbox_position', $1)`
+			)
+			w.exec(fillSQL, eachSide)
+			w.exec(setSequenceSQL, eachSide+tc.hole)
+			w.exec(fillSQL, eachSide)
+			w.enqueue("a")
+			c := w.read(reading{})
+			w.awaitRead("stock")
+			require.NoError(t, c.stop())
+
+			r := reading{topics: tc.topics}
+			if tc.unseen {
+				// A short retention makes the searches frequent. Once a relay has run, it deletes nothing.
+				r.Retention = time.Second
+				w.exec(`UPDATE {schema}.outbox_cursor SET revision = 1`)
+			}
+			if tc.running {
+				c = w.read(r)
+				c.awaitReady()
+			}
+			if tc.unseen {
+				w.exec(`INSERT INTO {schema}.outbox (position, id, source, topic, type, key, biz_id, payload) VALUES ($1, 'b', 'shop', 'orders', 'changed', 'k', 'b', '0')`, eachSide+1)
+			} else {
+				w.exec(setSequenceSQL, eachSide)
+				if tc.running {
+					testenv.Eventually(t, "the repair to be named", func() bool { return strings.Contains(fmt.Sprint(c.Ready()), "relay repair") })
+				}
+				w.enqueue("b")
+				w.exec(setSequenceSQL, 2*eachSide+tc.hole+1)
+			}
+			w.exec(enqueueSQL, "orders", "later", "c")
+			if !tc.running {
+				c = w.read(r)
+			}
+
+			w.awaitWords("a b")
+			w.awaitRead("stock")
+			require.Equal(t, []string{"c"}, w.applied("later"))
+			require.Equal(t, []int{1, 0}, []int{w.count(rewinds), w.count(skipped)})
+			require.Contains(t, c.logs.String(), "its sequence reset")
 		})
 	}
 }

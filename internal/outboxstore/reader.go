@@ -147,21 +147,14 @@ func (s *Store) Probe(ctx context.Context, position int64) (p Probe, err error) 
 
 const hasNewerSQL = `
 	SELECT EXISTS (SELECT FROM (
-		(SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position DESC LIMIT $3::bigint)
-		UNION ALL
-		(SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position LIMIT $4::bigint)
+		SELECT created_at FROM {schema}.outbox WHERE position <= $1::bigint ORDER BY position DESC LIMIT 100
 	) AS o WHERE created_at > $2::timestamptz)`
 
-// Ends says how many rows to look at, at each end of a stretch of the log.
-type Ends struct{ Last, First int }
-
-// HasNewer is HasSkipped for a reader that has finished all up to position, and has read
-// nothing that was enqueued after newest. A newer event there took its position from a
-// sequence that was reset. Such events lie at the old end, which retention has freed, and
-// below the position, which the sequence had to pass. So it searches only those ends.
-func (s *Store) HasNewer(ctx context.Context, position int64, newest time.Time, ends Ends) (found bool, err error) {
+// HasNewer is the part of [Store.HasSkippedBehind] that is cheap enough for each checkpoint.
+// It looks only at the last rows up to position, which a sequence that was reset had to pass.
+func (s *Store) HasNewer(ctx context.Context, position int64, newest time.Time) (found bool, err error) {
 	err = s.read(ctx, statementTimeout, func(b *pgx.Batch) {
-		session.Scan(b.Queue(s.schema.SQL(hasNewerSQL), position, newest, ends.Last, ends.First), &found)
+		session.Scan(b.Queue(s.schema.SQL(hasNewerSQL), position, newest), &found)
 	})
 	return found, err
 }

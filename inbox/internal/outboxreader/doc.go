@@ -22,8 +22,11 @@
 // away, by being missing or another one. The report has gone back with the outbox, so
 // it says where the two histories still agree, and the next term starts there. After a
 // reset of the sequence the report does not fit either, and it starts at the beginning.
-// It does so too if an event behind the cursor is newer than all that were read.
 // Reading an event twice does no harm. start.go has these rules.
+//
+// A sequence that was reset may also have filled holes behind the cursor, and have passed
+// the mark again. So a term runs the relay's audit before its first read and before each
+// cleanup (audit.go). If that finds an event, the next term starts at the beginning too.
 //
 // # Being overtaken
 //

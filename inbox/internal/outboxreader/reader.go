@@ -64,6 +64,8 @@ type Reader struct {
 	sameDatabase bool
 	// seen is the last read's mark, which is ahead of the stored one.
 	seen place.Cursor
+	// foundSkipped says that an audit has found events behind the cursor, so the next term must start over.
+	foundSkipped atomic.Bool
 	// unanswered counts the events that the inbox has, from all terms.
 	unanswered atomic.Int64
 

@@ -14,13 +14,6 @@ import (
 	"github.com/pgonce/pgonce/internal/place"
 )
 
-// These bound the search for events that a reset sequence has put behind the cursor. A term
-// searches several times a second, so it keeps off the old end, where deleted rows pile up.
-var (
-	searchAtStart = outboxstore.Ends{Last: 50_000, First: 50_000}
-	searchInTerm  = outboxstore.Ends{Last: 100}
-)
-
 // begin chooses where a term starts, and stores that in both databases.
 func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored place.Cursor) (*term, error) {
 	if err := follow.CheckSequences(ctx, r.store); err != nil {
@@ -35,13 +28,11 @@ func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored pla
 	if err != nil {
 		return nil, err
 	}
-	start, rewound, err := r.fit(ctx, stored, atMark, reported)
-	if err == nil {
-		err = r.noticeRewind(ctx, stored, rewound)
-	}
-	if err != nil {
+	start, rewound := fit(stored, atMark, reported, r.foundSkipped.Load())
+	if err := r.noticeRewind(ctx, stored, rewound); err != nil {
 		return nil, err
 	}
+	finished := outboxstore.ReaderPlace{Position: start.Position(), Newest: start.Newest}
 	start = withTopics(start, r.Topics)
 	if start.Mark != stored.Mark {
 		at, err := r.store.Probe(ctx, start.Mark)
@@ -71,13 +62,14 @@ func (r *Reader) begin(ctx context.Context, lease *place.CursorLease, stored pla
 	if err := lease.Start(ctx, start); err != nil {
 		return nil, err
 	}
-	return newTerm(r, lease, log, start), nil
+	r.foundSkipped.Store(false)
+	return newTerm(r, lease, log, start, finished), nil
 }
 
 // fit returns the stored cursor if it fits the outbox, and otherwise an earlier one that does.
-func (r *Reader) fit(ctx context.Context, c place.Cursor, atMark outboxstore.Probe, reported outboxstore.ReportedPlace) (_ place.Cursor, rewound bool, _ error) {
-	if c.Mark == 0 {
-		return c, false, nil
+func fit(c place.Cursor, atMark outboxstore.Probe, reported outboxstore.ReportedPlace, foundSkipped bool) (_ place.Cursor, rewound bool) {
+	if c.Mark == 0 && !foundSkipped {
+		return c, false
 	}
 	var diverged bool
 	if atMark.ID == "" || atMark.ID != c.MarkID {
@@ -91,13 +83,10 @@ func (r *Reader) fit(ctx context.Context, c place.Cursor, atMark outboxstore.Pro
 			c.Mark, c.Gaps, c.Finished = min(reported.Position, c.Position()), nil, nil
 		}
 	}
-	// An event that counts as finished cannot be newer than all that were read. The right
-	// row at the mark does not rule that out: a sequence that was reset fails there, and goes on.
-	newer, err := r.store.HasNewer(ctx, c.Position(), c.Newest, searchAtStart)
-	if diverged || atMark.LastPosition < c.Mark || newer {
+	if diverged || atMark.LastPosition < c.Mark || foundSkipped {
 		c.Mark, c.Gaps, c.Finished, c.Newest, rewound = 0, nil, nil, time.Unix(0, 0), true
 	}
-	return c, rewound, err
+	return c, rewound
 }
 
 // noticeRewind says so if the outbox has lost events that this consumer may have applied.

@@ -33,6 +33,10 @@ type term struct {
 	window *follow.Window
 	// first is place.Cursor.First.
 	first atomic.Int64
+	// finishedBefore is how far earlier terms had got, even if this one goes back for a new topic.
+	finishedBefore outboxstore.ReaderPlace
+	// finished is the place of the last checkpoint, for the cleanup to read.
+	finished atomic.Pointer[outboxstore.ReaderPlace]
 
 	// These belong to the checkpoints. Each holds only the changes since the one
 	// before, so none may follow one that has failed.
@@ -41,12 +45,13 @@ type term struct {
 	reportedAt       time.Time
 }
 
-func newTerm(r *Reader, lease *place.CursorLease, log *outboxstore.Reader, start place.Cursor) *term {
+func newTerm(r *Reader, lease *place.CursorLease, log *outboxstore.Reader, start place.Cursor, finishedBefore outboxstore.ReaderPlace) *term {
 	c := cursor.New(start.Mark, start.MarkID, slices.Clone(start.Gaps))
-	t := &term{Reader: r, lease: lease, log: log, start: start, window: follow.NewWindow(c)}
+	t := &term{Reader: r, lease: lease, log: log, start: start, finishedBefore: finishedBefore, window: follow.NewWindow(c)}
 	t.poller = follow.Poller{Store: r.store, Log: log, Cursor: c, MarkDeleted: t.markDeleted}
 	t.first.Store(start.First)
 	t.stored = outboxstore.ReaderPlace{Position: start.Position(), Newest: start.Newest}
+	t.finished.Store(new(t.stored))
 	r.seen = start
 	return t
 }
@@ -82,6 +87,10 @@ func (t *term) run(ctx, handover context.Context) error {
 
 // read polls the log and hands what it finds to the inbox.
 func (t *term) read(ctx context.Context, done func(*follow.Event, error)) error {
+	// This may take long, so it is part of the term, whose checkpoints keep the lease meanwhile.
+	if err := t.audit(ctx, t.finishedBefore); err != nil {
+		return err
+	}
 	for first := true; ; first = false {
 		t.window.WaitForRoom(ctx)
 		b, err := t.poller.Poll(ctx)
@@ -118,25 +127,6 @@ func (t *term) unwanted(e *follow.Event) bool {
 	finished := t.start.Finished[e.Topic]
 	// The time guards against an outbox that has gone back, and uses these positions again.
 	return !wanted || e.Position <= finished.Position && !e.Time.After(finished.Newest)
-}
-
-// markDeleted is called while the event at the mark is missing. Say the mark is 9, and
-// TRUNCATE ... RESTART IDENTITY has run. New events took 1 to 8, 9 was rolled back, and
-// this read found 10. Only their times give 1 to 8 away.
-func (t *term) markDeleted(ctx context.Context, _ bool, events int) error {
-	if events == 0 {
-		return nil
-	}
-	return t.noticeReset(ctx, t.poller.Cursor.Position(), t.seen.Newest)
-}
-
-// noticeReset fails if an event up to position is newer than all that were read.
-func (t *term) noticeReset(ctx context.Context, position int64, newest time.Time) error {
-	newer, err := t.store.HasNewer(ctx, position, newest, searchInTerm)
-	if newer {
-		return cursor.ErrRewound
-	}
-	return err
 }
 
 // noticeOvertaken reports the events that were deleted unread, before the cursor passes them.
@@ -199,7 +189,7 @@ func (t *term) checkpoint(ctx context.Context) error {
 	var err error
 	if newest.After(t.stored.Newest) {
 		// The sequence may have been reset, and have passed the mark, between two reads.
-		// Once the later time is stored, nothing gives the events below the mark away.
+		// Once the later time is stored, only an audit in this term can give the events below the mark away.
 		err = t.noticeReset(ctx, t.stored.Position, t.stored.Newest)
 	}
 	if err == nil {
@@ -210,6 +200,7 @@ func (t *term) checkpoint(ctx context.Context) error {
 		return err
 	}
 	t.stored = p
+	t.finished.Store(new(p))
 	if p == t.reported && time.Since(t.reportedAt) < reportEvery {
 		return nil
 	}
