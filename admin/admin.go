@@ -1,7 +1,9 @@
 // Package admin answers an operator's questions and carries out their
 // decisions: is anything stuck ([Admin.Status], [Admin.Parked]), what happened
 // to one operation ([Admin.Trace]), was anything lost ([Admin.Reconcile],
-// [Admin.Anomalies]), is the set-up sound ([Admin.Doctor]).
+// [Admin.Anomalies]), is the set-up sound ([Admin.Doctor]). The relay's commands
+// and the dashboard call these methods, so a program can do what they do.
+// A [Fleet] watches many outboxes at once.
 //
 // It only reads and changes rows. The active relay does all sending and a running
 // consumer all applying, so every operation is safe beside them, and its effect
@@ -75,7 +77,7 @@ type Config struct {
 	// still in flight, and lets Doctor check the topics.
 	Kafka *kafka.Config
 	// OtherBroker is set instead of Kafka where the relay publishes elsewhere.
-	OtherBroker Broker
+	OtherBroker OtherBroker
 	// Groups maps a consumer's name to its Kafka group, where they differ.
 	Groups map[string]string
 	// Logger receives the failures of background work. The default is slog.Default().
@@ -95,10 +97,12 @@ type Admin struct {
 	own    store
 	stores []store // own, then Config.Consumers
 	kafka  *kafka.Config
-	other  Broker
+	other  OtherBroker
 	groups map[string]string
 	log    *slog.Logger
 	silent *silences
+	// outboxOnly leaves the consumers and the broker out of the status: see Outboxes.
+	outboxOnly bool
 
 	// For one of a Fleet's outboxes, choice ends each command of a verdict, and
 	// sharedBrokerError stands in for asking the broker whether it is up.

@@ -39,7 +39,7 @@ func TestLoudAnOpenBreakerShowsInStatus(t *testing.T) {
 	b.exec(`UPDATE {schema}.inbox_aside SET retry_at = now() - interval '1 hour' WHERE lease IS NULL`)
 	status := b.status()
 	c := status.Consumers[0]
-	require.Equal(t, []admin.Breaker{{Type: "placed", Group: `"acme"`, Since: c.Breakers[0].Since}}, c.Breakers)
+	require.Equal(t, []admin.OpenBreaker{{Type: "placed", Group: `"acme"`, Since: c.Breakers[0].Since}}, c.Breakers)
 	require.Less(t, c.OverdueSeconds, 60.0)
 	require.EqualValues(t, 5, c.Held+c.Retrying)
 	require.Contains(t, kindsOf(status), "breaker_open")

@@ -17,9 +17,9 @@ import (
 // delays an answer about the database only briefly.
 const brokerTimeout = 5 * time.Second
 
-// Broker is a broker other than Kafka. Status and Doctor say whether it answers,
+// OtherBroker is a broker other than Kafka. Status and Doctor say whether it answers,
 // but know neither its topics nor its consumers' lag.
-type Broker struct {
+type OtherBroker struct {
 	// Name is for messages, as in "RabbitMQ".
 	Name string
 	// Ping returns nil if the broker answers. If it is nil, the broker is not asked.
@@ -141,10 +141,10 @@ func (s Status) brokerName() string { return cmp.Or(s.OtherBroker, "Kafka") }
 func (a *Admin) checkOtherBroker(ctx context.Context) Finding {
 	name, check := a.other.Name, strings.ToLower(a.other.Name)
 	if a.other.Ping == nil {
-		return Finding{levelWarning, check, "no address is given, so " + name + " is not checked", "run doctor with the relay's own settings"}
+		return finding(levelWarning, check, "no address is given, so "+name+" is not checked", "run doctor with the relay's own settings")
 	}
 	if failure := a.brokerError(ctx); failure != "" {
-		return Finding{levelError, check, failure, "check that " + name + " is up, and its address and credentials"}
+		return finding(levelError, check, failure, "check that "+name+" is up, and its address and credentials")
 	}
-	return Finding{levelOK, check, name + " answers; topics are checked only on Kafka", ""}
+	return finding(levelOK, check, name+" answers; topics are checked only on Kafka", "")
 }

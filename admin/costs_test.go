@@ -88,7 +88,9 @@ func TestContainedListRetryAndDiscardAreLinearAndEachStatementBounded(t *testing
 				b.parkMany(consumer, n, `'no price'`)
 				all := admin.Selector{Consumer: consumer, All: true}
 				return b.metered(t, url, func(a *admin.Admin) {
-					require.Len(t, everyPage(t, func(after string) (admin.Page, error) { return a.ParkedPage(t.Context(), all, after, 1000) }), n)
+					require.Len(t, everyPage(t, func(after string) ([]admin.Message, string, error) {
+						return a.ParkedPage(t.Context(), all, after, 1000)
+					}), n)
 					changes(t, int64(n))(a.Retry(t.Context(), all, admin.RetryOptions{}))
 					changes(t, int64(n))(a.Discard(t.Context(), all, admin.DiscardOptions{By: "test", Reason: "test", Waiting: true}))
 				})

@@ -16,6 +16,10 @@ import (
 
 // Finding is the result of one check.
 type Finding struct {
+	// Database and Schema are set only by a [Fleet]. Its findings about a whole database
+	// have no Schema, and those about all outboxes have neither.
+	Database string `json:"database,omitempty"`
+	Schema   string `json:"schema,omitempty"`
 	// Level is "ok", "warning" (a risk) or "error" (events do not flow).
 	Level string `json:"level"`
 	// Check is "connection", "migrations", "durability", "privileges",
@@ -25,6 +29,15 @@ type Finding struct {
 	Detail string `json:"detail"`
 	// Fix says how to mend a warning or an error.
 	Fix string `json:"fix,omitempty"`
+}
+
+func finding(level, check, detail, fix string) Finding {
+	return Finding{Level: level, Check: check, Detail: detail, Fix: fix}
+}
+
+func (f Finding) about(database string, name schema.Name) Finding {
+	f.Database, f.Schema = database, string(name)
+	return f
 }
 
 const (
@@ -92,7 +105,7 @@ func (a *Admin) Doctor(ctx context.Context, d DoctorOptions) []Finding {
 			found, err := step.check(ctx)
 			cancel()
 			if err != nil {
-				found = []Finding{{levelError, step.name, "cannot check: " + err.Error(), "mend that and run doctor again"}}
+				found = []Finding{finding(levelError, step.name, "cannot check: "+err.Error(), "mend that and run doctor again")}
 			}
 			findings = append(findings, found...)
 		}
@@ -111,25 +124,25 @@ func checkDatabase(ctx context.Context, s store) (findings []Finding, usable boo
 	defer cancel()
 	server, err := s.outbox().ServerSettings(ctx)
 	if err != nil {
-		return []Finding{{levelError, "connection", err.Error(), "check that PostgreSQL is up, and the URL's host, role, password and database"}}, false
+		return []Finding{finding(levelError, "connection", err.Error(), "check that PostgreSQL is up, and the URL's host, role, password and database")}, false
 	}
-	connection := Finding{levelOK, "connection", fmt.Sprintf("database %s runs on PostgreSQL %d", s.Database, server.MajorVersion), ""}
+	connection := finding(levelOK, "connection", fmt.Sprintf("database %s runs on PostgreSQL %d", s.Database, server.MajorVersion), "")
 	switch {
 	case server.MajorVersion < 14:
 		connection.Level, connection.Fix = levelError, "upgrade to PostgreSQL 14 or later"
 	case server.ReadOnly:
-		connection = Finding{levelError, "connection", "database " + s.Database + " is read-only", "connect to the primary"}
+		connection = finding(levelError, "connection", "database "+s.Database+" is read-only", "connect to the primary")
 	}
-	durability := Finding{levelOK, "durability", "database " + s.Database + " flushes each commit", ""}
+	durability := finding(levelOK, "durability", "database "+s.Database+" flushes each commit", "")
 	if !server.Fsync || !server.SynchronousCommit {
-		durability = Finding{levelWarning, "durability", "database " + s.Database + " can lose commits in a crash, after they were published or acknowledged",
-			"set fsync and synchronous_commit to on"}
+		durability = finding(levelWarning, "durability", "database "+s.Database+" can lose commits in a crash, after they were published or acknowledged",
+			"set fsync and synchronous_commit to on")
 	}
-	migrations := Finding{levelOK, "migrations", s.String() + " is up to date", ""}
+	migrations := finding(levelOK, "migrations", s.String()+" is up to date", "")
 	if err := s.Schema.Check(ctx, s.Pool); errors.Is(err, schema.ErrNotMigrated) {
-		migrations = Finding{levelError, "migrations", s.String() + " is not migrated", "run `relay migrate --schema " + string(s.Schema) + "` on it"}
+		migrations = finding(levelError, "migrations", s.String()+" is not migrated", "run `relay migrate --schema "+string(s.Schema)+"` on it")
 	} else if err != nil {
-		migrations = Finding{levelError, "migrations", s.String() + ": " + err.Error(), "grant this role USAGE on the schema and SELECT on its table schema_version"}
+		migrations = finding(levelError, "migrations", s.String()+": "+err.Error(), "grant this role USAGE on the schema and SELECT on its table schema_version")
 	}
 	return []Finding{connection, durability, migrations}, migrations.Level == levelOK
 }
@@ -137,14 +150,14 @@ func checkDatabase(ctx context.Context, s store) (findings []Finding, usable boo
 func (a *Admin) checkPrivileges(ctx context.Context) ([]Finding, error) {
 	restricted, err := a.own.outbox().TablesWithRowSecurity(ctx)
 	if err != nil || len(restricted) > 0 {
-		return []Finding{{levelError, "privileges", "row-level security could hide rows of " + strings.Join(restricted, ", ") + " from this role, so a relay stops",
-			"disable it on those tables, or give the role BYPASSRLS"}}, err
+		return []Finding{finding(levelError, "privileges", "row-level security could hide rows of "+strings.Join(restricted, ", ")+" from this role, so a relay stops",
+			"disable it on those tables, or give the role BYPASSRLS")}, err
 	}
 	grants, err := a.own.outbox().LackingGrants(ctx)
 	if len(grants) > 0 {
-		return []Finding{{levelError, "privileges", "this role lacks privileges that a relay needs", "as the owner, run: " + strings.Join(grants, " ")}}, err
+		return []Finding{finding(levelError, "privileges", "this role lacks privileges that a relay needs", "as the owner, run: "+strings.Join(grants, " "))}, err
 	}
-	return []Finding{{levelOK, "privileges", "this role can run a relay", ""}}, err
+	return []Finding{finding(levelOK, "privileges", "this role can run a relay", "")}, err
 }
 
 // checkSequences covers the consumers' databases too.
@@ -158,7 +171,7 @@ func (a *Admin) checkSequences(ctx context.Context) ([]Finding, error) {
 		findings = append(findings, faults...)
 	}
 	if findings == nil {
-		findings = []Finding{{levelOK, "sequence", "the sequences and the cursor fit their tables", ""}}
+		findings = []Finding{finding(levelOK, "sequence", "the sequences and the cursor fit their tables", "")}
 	}
 	return findings, nil
 }
@@ -170,15 +183,15 @@ func sequenceFaults(ctx context.Context, s store, thorough bool) ([]Finding, err
 	if err != nil || len(faults) > 0 {
 		return convert(faults, func(f outboxstore.SequenceFault) Finding {
 			if !f.Behind {
-				return Finding{levelError, "sequence", fmt.Sprintf("%s: the sequence %s can hand out numbers out of order", s, f.Name), "run: " + f.Alter}
+				return finding(levelError, "sequence", fmt.Sprintf("%s: the sequence %s can hand out numbers out of order", s, f.Name), "run: "+f.Alter)
 			}
-			return Finding{levelError, "sequence", fmt.Sprintf("%s: the sequence %s is below the numbers in use, as after a reset or a copy by logical replication", s, f.Name), repair}
+			return finding(levelError, "sequence", fmt.Sprintf("%s: the sequence %s is below the numbers in use, as after a reset or a copy by logical replication", s, f.Name), repair)
 		}), err
 	}
 	if fits, err := s.outbox().CursorFits(ctx, thorough); err != nil || fits {
 		return nil, err
 	}
-	return []Finding{{levelError, "sequence", s.String() + ": the sequence was reset, and new events lie below the cursor", repair}}, nil
+	return []Finding{finding(levelError, "sequence", s.String()+": the sequence was reset, and new events lie below the cursor", repair)}, nil
 }
 
 // checkFlow reports the verdict, so that doctor never passes what status does not.
@@ -197,7 +210,7 @@ func verdictFindings(s Status) (findings []Finding) {
 		kindSkipped: "anomalies", kindMismatch: "anomalies", kindRewind: "anomalies",
 	}
 	for _, p := range s.Verdict.Problems {
-		f := Finding{levelWarning, cmp.Or(checks[p.Kind], "consumer"), p.Summary, p.NextStep}
+		f := finding(levelWarning, cmp.Or(checks[p.Kind], "consumer"), p.Summary, p.NextStep)
 		if !strings.HasPrefix(p.Command, "relay doctor") {
 			f.Fix += " Start with: " + p.Command
 		}
@@ -212,7 +225,7 @@ func verdictFindings(s Status) (findings []Finding) {
 	if s.WithoutRelay {
 		relay = "consumers read the outbox themselves, so no relay is needed"
 	}
-	for _, fine := range []Finding{{levelOK, "relay", relay, ""}, {levelOK, "parked", "nothing is parked", ""}} {
+	for _, fine := range []Finding{finding(levelOK, "relay", relay, ""), finding(levelOK, "parked", "nothing is parked", "")} {
 		if !slices.ContainsFunc(findings, func(f Finding) bool { return f.Check == fine.Check }) {
 			findings = append(findings, fine)
 		}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"net/http"
 	"os"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+	"go.opentelemetry.io/otel"
 
 	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/kafka"
@@ -25,6 +27,9 @@ func ExampleAdmin_Status() {
 		log.Fatal(err)
 	}
 	fmt.Println(status.Pending, "pending,", status.Parked, "parked")
+	for _, problem := range status.Verdict.Problems {
+		fmt.Println(problem.Severity, problem.Summary, problem.NextStep)
+	}
 }
 
 func ExampleAdmin_ReconcileEvery() {
@@ -69,4 +74,32 @@ func ExampleFleet() {
 	for _, problem := range status.Verdict.Problems {
 		fmt.Println(problem.Schema, problem.Summary)
 	}
+	for _, finding := range fleet.Doctor(ctx, admin.DoctorOptions{}) {
+		fmt.Println(finding.Schema, finding.Level, finding.Detail)
+	}
+
+	// Changes are made to one outbox at a time.
+	acme, err := fleet.Outbox("shop", "tenant_acme")
+	if err != nil {
+		log.Panic(err)
+	}
+	if _, err := acme.Retry(ctx, admin.Selector{All: true}, admin.RetryOptions{}); err != nil {
+		log.Panic(err)
+	}
+}
+
+// A service that watches many outboxes has gauges and a health check, which share one reading.
+func ExampleFleet_CachedStatus() {
+	var fleet *admin.Fleet // from NewFleet
+
+	stop, err := fleet.Observe(otel.GetMeterProvider())
+	check(err)
+	defer func() { check(stop()) }()
+
+	http.HandleFunc("GET /outboxes/health", func(w http.ResponseWriter, r *http.Request) {
+		if verdict := fleet.CachedStatus(r.Context()).Verdict; !verdict.OK {
+			http.Error(w, verdict.Summary, http.StatusServiceUnavailable)
+		}
+	})
+	check(http.ListenAndServe("127.0.0.1:8080", nil))
 }

@@ -27,7 +27,7 @@ type Fleet struct {
 	shards   []*shard
 	// shared has no outbox. It has the broker and Config.Consumers, which all outboxes share.
 	shared *Admin
-	recent recentStatus
+	cache  fleetCache
 }
 
 // shard is one database of a fleet.
@@ -89,7 +89,7 @@ func (f *Fleet) adminOf(s *shard, name schema.Name, consumers []store) *Admin {
 }
 
 // find lists the schemas that match, and tells those that hold no outbox apart.
-func (f *Fleet) find(ctx context.Context, s *shard) (outboxes []schema.Found, others []NoOutbox, err error) {
+func (f *Fleet) find(ctx context.Context, s *shard) (outboxes []schema.Found, others []Finding, err error) {
 	ctx, cancel := context.WithTimeout(ctx, contactTimeout)
 	defer cancel()
 	found, err := f.patterns.Find(ctx, s.pool)
@@ -98,7 +98,7 @@ func (f *Fleet) find(ctx context.Context, s *shard) (outboxes []schema.Found, ot
 	}
 	for _, one := range found {
 		if errors.Is(one.Err, schema.ErrNoOutbox) {
-			others = append(others, NoOutbox{s.name, string(one.Name), one.Err.Error()})
+			others = append(others, finding(levelWarning, "schemas", one.Err.Error(), "migrate it, or narrow the pattern").about(s.name, one.Name))
 		} else {
 			outboxes = append(outboxes, one)
 		}
@@ -130,60 +130,50 @@ func (s *shard) eachOutbox(n int, ask func(i int)) {
 	_ = asking.Wait()
 }
 
-// FleetFinding is a Finding about one outbox, or with no Schema about a database,
-// or with neither about them all.
-type FleetFinding struct {
-	Database string `json:"database,omitempty"`
-	Schema   string `json:"schema,omitempty"`
-	Finding
-}
-
 // Doctor is [Admin.Doctor] for every outbox. The check "schemas" also reports schemas that
 // match but hold no outbox, and patterns that match nothing.
-func (f *Fleet) Doctor(ctx context.Context, d DoctorOptions) []FleetFinding {
-	var all []FleetFinding
+func (f *Fleet) Doctor(ctx context.Context, d DoctorOptions) []Finding {
+	var all []Finding
 	// A broker that is down is waited for once, not once for each outbox.
 	brokerError := f.shared.brokerError(ctx)
 	if brokerError != "" {
-		all = append(all, FleetFinding{Finding: Finding{levelError, "kafka", brokerError, "check that the broker is up, and its addresses, TLS settings and credentials"}})
+		all = append(all, finding(levelError, "kafka", brokerError, "check that the broker is up, and its addresses, TLS settings and credentials"))
 	}
 	var listed listing
 	var mu sync.Mutex
-	for _, findings := range eachShard(f, func(s *shard) []FleetFinding {
+	for _, findings := range eachShard(f, func(s *shard) []Finding {
 		found, others, err := f.find(ctx, s)
 		mu.Lock()
 		listed.add(found, err)
 		mu.Unlock()
 		if err != nil {
-			return []FleetFinding{{s.name, "", Finding{levelError, "connection", err.Error(), "check that PostgreSQL is up, and the URL's host, role, password and database"}}}
+			return []Finding{finding(levelError, "connection", err.Error(), "check that PostgreSQL is up, and the URL's host, role, password and database").about(s.name, "")}
 		}
-		each := make([][]FleetFinding, len(found))
+		each := make([][]Finding, len(found))
 		s.eachOutbox(len(found), func(i int) {
-			each[i] = convert(f.doctor(ctx, s, found[i], d, brokerError != ""), func(one Finding) FleetFinding { return FleetFinding{s.name, string(found[i].Name), one} })
+			each[i] = convert(f.doctor(ctx, s, found[i], d, brokerError != ""), func(one Finding) Finding { return one.about(s.name, found[i].Name) })
 		})
-		return append(slices.Concat(each...), convert(others, func(o NoOutbox) FleetFinding {
-			return FleetFinding{o.Database, o.Schema, Finding{levelWarning, "schemas", o.Reason, "migrate it, or narrow the pattern"}}
-		})...)
+		return append(slices.Concat(each...), others...)
 	}) {
 		all = append(all, findings...)
 	}
 	for _, p := range listed.problems(f.patterns) {
-		all = append(all, FleetFinding{Finding: Finding{levelError, "schemas", p.Summary, p.NextStep}})
+		all = append(all, finding(levelError, "schemas", p.Summary, p.NextStep))
 	}
-	return append([]FleetFinding{}, all...)
+	return append([]Finding{}, all...)
 }
 
 func (f *Fleet) doctor(ctx context.Context, s *shard, found schema.Found, d DoctorOptions, brokerDown bool) []Finding {
 	if looks, err := s.look(ctx, []schema.Found{found}); err == nil && outboxstore.IsLocked(looks[0].Err) {
 		// Each of the checks would wait for the lock.
-		return []Finding{{levelError, "relay", outboxstore.Locked(looks[0].Err).Error(), "find it in pg_locks, and run doctor again once it has ended"}}
+		return []Finding{finding(levelError, "relay", outboxstore.Locked(looks[0].Err).Error(), "find it in pg_locks, and run doctor again once it has ended")}
 	}
 	a := f.adminOf(s, found.Name, f.shared.stores)
 	a.sharedBrokerError = func() string { return "" }
 	if !brokerDown {
 		return a.Doctor(ctx, d)
 	}
-	a.kafka, a.other = nil, Broker{}
+	a.kafka, a.other = nil, OtherBroker{}
 	return slices.DeleteFunc(a.Doctor(ctx, d), func(one Finding) bool { return one.Check == "kafka" })
 }
 

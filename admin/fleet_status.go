@@ -26,22 +26,15 @@ type FleetStatus struct {
 	// Outboxes are in the order of their databases and schemas. Each has the consumers in its
 	// own schema. A database that cannot be listed is one status, which has no Schema.
 	Outboxes []Status `json:"outboxes"`
-	// NoOutbox has the schemas that match but are left alone.
-	NoOutbox []NoOutbox `json:"no_outbox"`
+	// LeftAlone has a warning for each schema that matches a pattern but holds no outbox.
+	LeftAlone []Finding `json:"left_alone"`
 	// Consumers, Anomalies and Unreadable are those of Config.Consumers.
-	Consumers  []ConsumerStatus `json:"consumers"`
-	Anomalies  []AnomalyGroup   `json:"anomalies"`
-	Unreadable []Unreadable     `json:"unreadable"`
+	Consumers  []ConsumerStatus     `json:"consumers"`
+	Anomalies  []AnomalyGroup       `json:"anomalies"`
+	Unreadable []UnreadableDatabase `json:"unreadable"`
 
 	// shared is the whole status of the broker and Config.Consumers.
 	shared Status
-}
-
-// NoOutbox is a schema whose name matches a pattern, but which holds no outbox.
-type NoOutbox struct {
-	Database string `json:"database"`
-	Schema   string `json:"schema"`
-	Reason   string `json:"reason"`
 }
 
 // Status reads [Admin.Status] for every outbox. Whatever cannot be read is named in the
@@ -76,7 +69,7 @@ func (f *Fleet) combine(ctx context.Context, most int64, read func(s *shard, bro
 	// It has no outbox that could lack a relay.
 	shared.Verdict.Problems = slices.DeleteFunc(shared.Verdict.Problems, func(p Problem) bool { return p.Kind == kindNoRelay })
 	all := FleetStatus{
-		Outboxes: []Status{}, NoOutbox: []NoOutbox{},
+		Outboxes: []Status{}, LeftAlone: []Finding{},
 		Consumers: shared.Consumers, Anomalies: shared.Anomalies, Unreadable: shared.Unreadable,
 	}
 	var listed listing
@@ -84,7 +77,7 @@ func (f *Fleet) combine(ctx context.Context, most int64, read func(s *shard, bro
 	unchecked := slices.Clone(shared.Verdict.Unchecked)
 	for _, s := range shards {
 		listed.add(s.found, s.err)
-		all.NoOutbox = append(all.NoOutbox, s.others...)
+		all.LeftAlone = append(all.LeftAlone, s.others...)
 		for _, o := range s.outboxes {
 			all.Outboxes, err, unchecked = append(all.Outboxes, o.Status), cmp.Or(err, o.err), append(unchecked, o.Verdict.Unchecked...)
 			for _, p := range o.Verdict.Problems {
@@ -102,7 +95,7 @@ func (f *Fleet) combine(ctx context.Context, most int64, read func(s *shard, bro
 // shardStatus is what one database adds to the fleet's status.
 type shardStatus struct {
 	found    []schema.Found
-	others   []NoOutbox
+	others   []Finding
 	outboxes []outboxStatus
 	// err says why it could not be listed. outboxes is then the one status that says so.
 	err error
@@ -166,7 +159,7 @@ func (f *Fleet) unreadableShard(s *shard, err error) shardStatus {
 // unreadable returns the status of an outbox of which nothing is known.
 func (a *Admin) unreadable(err error) outboxStatus {
 	s := Status{Database: a.own.Database, Schema: string(a.own.Schema)}
-	s.Unreadable = []Unreadable{{s.Database, s.Schema, true, safe.Text(err.Error(), maxErrorBytes)}}
+	s.Unreadable = []UnreadableDatabase{{s.Database, s.Schema, true, safe.Text(err.Error(), maxErrorBytes)}}
 	s.Verdict = a.judge(s)
 	return outboxStatus{Status: s, err: fmt.Errorf("database %s: %w", s.Database, err)}
 }

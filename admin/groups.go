@@ -27,7 +27,7 @@ type ParkedGroup struct {
 	// Count is how many are parked. Retrying ones have failed too, but are still tried.
 	Count    int64 `json:"count"`
 	Retrying int64 `json:"retrying"`
-	// More says that the counts may be too low, because of GroupOptions.Most.
+	// More says that the counts may be too low, because of ParkedGroupOptions.MaxMessages.
 	More bool `json:"more,omitempty"`
 	// First and Last are when the earliest and the latest of them were parked or set aside.
 	First time.Time `json:"first"`
@@ -37,26 +37,26 @@ type ParkedGroup struct {
 	BizID   string `json:"biz_id"`
 }
 
-// GroupOptions says how far ParkedGroups looks.
-type GroupOptions struct {
+// ParkedGroupOptions says how far [Admin.ParkedGroups] looks.
+type ParkedGroupOptions struct {
 	// Everywhere takes every consumer as well as the outbox, where the Selector names no consumer.
 	Everywhere bool
-	// Most, if set, makes the cost independent of the incident's size. Of the outbox
+	// MaxMessages, if set, makes the cost independent of the incident's size. Of the outbox
 	// and of each inbox, only about so many parked messages are read, and as many
 	// retrying ones, the newest first.
-	Most int
+	MaxMessages int
 }
 
 // ParkedGroups counts the chosen messages that have failed, by type and cause, the
 // largest group first. Where it looks everywhere and a database cannot be read,
 // the rest comes with an error that matches [ErrPartial].
-func (a *Admin) ParkedGroups(ctx context.Context, sel Selector, g GroupOptions) (groups []ParkedGroup, err error) {
+func (a *Admin) ParkedGroups(ctx context.Context, sel Selector, g ParkedGroupOptions) (groups []ParkedGroup, err error) {
 	if g.Everywhere && sel.Consumer == "" {
-		groups, err = a.groupsEverywhere(ctx, sel, g.Most)
+		groups, err = a.groupsEverywhere(ctx, sel, g.MaxMessages)
 	} else if s, locateErr := a.locate(ctx, sel); locateErr != nil {
 		err = locateErr
 	} else {
-		groups, err = s.groups(ctx, g.Most)
+		groups, err = s.groups(ctx, g.MaxMessages)
 	}
 	if failed(err) {
 		return nil, err

@@ -33,7 +33,7 @@ func (b *books) parkMany(consumer string, n int, reason string) {
 	b.publishAll()
 }
 
-func (b *books) groups(sel admin.Selector, g admin.GroupOptions) (groups []admin.ParkedGroup, summaries []string) {
+func (b *books) groups(sel admin.Selector, g admin.ParkedGroupOptions) (groups []admin.ParkedGroup, summaries []string) {
 	b.t.Helper()
 	groups, err := b.ParkedGroups(b.t.Context(), sel, g)
 	require.NoError(b.t, err)
@@ -44,16 +44,16 @@ func (b *books) groups(sel admin.Selector, g admin.GroupOptions) (groups []admin
 }
 
 // everyPage returns the biz IDs of a whole list.
-func everyPage(t *testing.T, read func(after string) (admin.Page, error)) (bizIDs []string) {
+func everyPage(t *testing.T, read func(after string) ([]admin.Message, string, error)) (bizIDs []string) {
 	t.Helper()
 	for after := ""; ; {
-		page, err := read(after)
+		messages, next, err := read(after)
 		require.NoError(t, err)
-		require.NotEmpty(t, page.Messages)
-		for _, m := range page.Messages {
+		require.NotEmpty(t, messages)
+		for _, m := range messages {
 			bizIDs = append(bizIDs, m.BizID)
 		}
-		if after = page.Next; after == "" {
+		if after = next; after == "" {
 			return bizIDs
 		}
 	}
@@ -64,7 +64,7 @@ func TestFailuresAreCountedAndChosenByCause(t *testing.T) {
 	for _, consumer := range []string{"", "stock"} {
 		b := newBooks(t)
 		b.parkMany(consumer, 2400, threeCauses)
-		groups, summaries := b.groups(admin.Selector{}, admin.GroupOptions{Everywhere: true})
+		groups, summaries := b.groups(admin.Selector{}, admin.ParkedGroupOptions{Everywhere: true})
 		require.Equal(t, []string{"1200+0 order <*> is <*> sold", "800+0 no price for <*>", "400+0 timeout after <*>"}, summaries)
 		start := time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC)
 		require.Equal(t, []any{consumer, start.Add(2 * time.Second), start.Add(2400 * time.Second)}, []any{groups[0].Consumer, groups[0].First, groups[0].Last})
@@ -74,7 +74,7 @@ func TestFailuresAreCountedAndChosenByCause(t *testing.T) {
 			10: {Since: start.Add(10 * time.Second), Until: start.Add(20 * time.Second)}, 1: {Group: groups[2].ID, Error: "after 3ms"},
 		} {
 			sel.Consumer = consumer
-			require.Len(t, everyPage(t, func(after string) (admin.Page, error) { return b.ParkedPage(t.Context(), sel, after, 400) }), want)
+			require.Len(t, everyPage(t, func(after string) ([]admin.Message, string, error) { return b.ParkedPage(t.Context(), sel, after, 400) }), want)
 		}
 		sold := admin.Selector{Consumer: consumer, Group: groups[0].ID}
 		shown, _, err := b.Show(t.Context(), sold)
@@ -85,10 +85,10 @@ func TestFailuresAreCountedAndChosenByCause(t *testing.T) {
 		changes(t, 0)(b.Discard(t.Context(), sold, givenUp))
 		changes(t, 0)(b.Discard(t.Context(), admin.Selector{Consumer: consumer, Error: "no_price"}, givenUp))
 		changes(t, 800)(b.Discard(t.Context(), admin.Selector{Consumer: consumer, Error: "no price"}, givenUp))
-		_, summaries = b.groups(admin.Selector{Consumer: consumer}, admin.GroupOptions{})
+		_, summaries = b.groups(admin.Selector{Consumer: consumer}, admin.ParkedGroupOptions{})
 		require.Equal(t, []string{"400+0 timeout after <*>", "0+1200 order <*> is <*> sold"}, summaries)
 
-		groups, summaries = b.groups(admin.Selector{Consumer: consumer}, admin.GroupOptions{Most: 400})
+		groups, summaries = b.groups(admin.Selector{Consumer: consumer}, admin.ParkedGroupOptions{MaxMessages: 400})
 		require.Equal(t, "0+400 order <*> is <*> sold", summaries[1])
 		require.True(t, groups[1].More)
 
@@ -101,7 +101,7 @@ func TestErrorsThatAllDifferMakeABoundedNumberOfGroups(t *testing.T) {
 	t.Parallel()
 	b := newBooks(t)
 	b.parkMany("stock", 1500, `translate(i::text, '0123456789', 'ghijklmnop')`)
-	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.GroupOptions{})
+	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.ParkedGroupOptions{})
 	require.Len(t, groups, 1001)
 	require.Equal(t, []any{"", int64(500)}, []any{groups[0].ID, groups[0].Count})
 }
@@ -110,7 +110,7 @@ func TestADiscardLeavesAMessageThatHasLeftItsGroupMeanwhile(t *testing.T) {
 	t.Parallel()
 	b := newBooks(t)
 	b.parkMany("stock", 2, `'no price'`)
-	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.GroupOptions{})
+	groups, _ := b.groups(admin.Selector{Consumer: "stock"}, admin.ParkedGroupOptions{})
 	failing, err := b.pool.Begin(t.Context())
 	require.NoError(t, err)
 	defer failing.Rollback(context.Background())
@@ -153,7 +153,7 @@ func TestAListPagesThroughEveryStateAndSaysWhatHoldsAMessage(t *testing.T) {
 	}
 	for consumer, want := range map[string]string{"": "[a1 c1 a2 a3 b1]", "stock": "[a1 c1 a2 a3 b1 x y z]"} {
 		for limit := 1; limit < 10; limit++ {
-			require.Equal(t, want, fmt.Sprint(everyPage(t, func(after string) (admin.Page, error) {
+			require.Equal(t, want, fmt.Sprint(everyPage(t, func(after string) ([]admin.Message, string, error) {
 				return b.ParkedPage(t.Context(), admin.Selector{Consumer: consumer}, after, limit)
 			})))
 		}
@@ -196,7 +196,7 @@ func TestContainedAHealthyConsumerCanBeOperatedWhileTheOutboxsDatabaseIsAway(t *
 			require.ErrorContains(t, err, "database shop")
 			require.NotErrorIs(t, err, admin.ErrPartial, "the outbox's zeros mean nothing")
 			require.Equal(t, []string{"database", "parked"}, kindsOf(s))
-			groups, err := a.ParkedGroups(t.Context(), admin.Selector{}, admin.GroupOptions{Everywhere: true})
+			groups, err := a.ParkedGroups(t.Context(), admin.Selector{}, admin.ParkedGroupOptions{Everywhere: true})
 			require.ErrorIs(t, err, admin.ErrPartial)
 			changes(t, 2)(a.Retry(t.Context(), admin.Selector{Consumer: "stock", Group: groups[0].ID}, admin.RetryOptions{}))
 		})
@@ -217,7 +217,7 @@ func TestScheduledEventsAreListedToTheEndAndCancelled(t *testing.T) {
 	b.exec(`SELECT {schema}.enqueue('shop', 'orders', 'remind', '', (i % 2)::text, i::text, deliver_at => timestamptz '2999-01-01Z' + i / 1000 * interval '1 day')
 		FROM generate_series(1, 2500) AS i`)
 	list := func(sel admin.Selector) []string {
-		return everyPage(t, func(after string) (admin.Page, error) { return b.Scheduled(t.Context(), sel, after, 300) })
+		return everyPage(t, func(after string) ([]admin.Message, string, error) { return b.Scheduled(t.Context(), sel, after, 300) })
 	}
 	require.Equal(t, b.texts(`SELECT i::text FROM generate_series(1, 2500) AS i`), list(admin.Selector{}))
 	day := time.Date(2999, 1, 2, 0, 0, 0, 0, time.UTC)

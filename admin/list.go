@@ -16,13 +16,6 @@ func checkLimit(limit int) error {
 	return nil
 }
 
-// Page is one part of a list of messages.
-type Page struct {
-	Messages []Message `json:"messages"`
-	// Next is where the list goes on, and is empty at its end.
-	Next string `json:"next,omitempty"`
-}
-
 // A list has three parts, in this order. Its cursor is a part, and the last seq
 // that was listed there or, among the interceptions, how many were.
 const (
@@ -39,57 +32,58 @@ func badCursor(after string) error {
 
 // Parked returns the messages of the first page of [Admin.ParkedPage].
 func (a *Admin) Parked(ctx context.Context, sel Selector, limit int) ([]Message, error) {
-	page, err := a.ParkedPage(ctx, sel, "", limit)
-	return page.Messages, err
+	messages, _, err := a.ParkedPage(ctx, sel, "", limit)
+	return messages, err
 }
 
 // ParkedPage lists up to limit (at most 10,000) of the chosen messages that are set
 // aside, without their payloads: the parked ones first, each kind oldest first.
 // The others are held, pending, retrying or intercepted, as Message.State says.
 //
-// after is empty, or the Next of the page before. A late page costs no more than the
-// first. A message that is parked or retried meanwhile may be listed twice, or not at all.
-func (a *Admin) ParkedPage(ctx context.Context, sel Selector, after string, limit int) (Page, error) {
+// For the first page, after is empty. For each further one it is the next that the page
+// before returned, which is empty at the end. A late page costs no more than the first.
+// A message that is parked or retried meanwhile may be listed twice, or not at all.
+func (a *Admin) ParkedPage(ctx context.Context, sel Selector, after string, limit int) (messages []Message, next string, err error) {
 	if err := checkLimit(limit); err != nil {
-		return Page{}, err
+		return nil, "", err
 	}
 	return a.list(ctx, sel, after, limit, false)
 }
 
 // Show returns the first message that Parked would list, with its Headers and Payload.
 func (a *Admin) Show(ctx context.Context, sel Selector) (m Message, found bool, err error) {
-	first, err := a.list(ctx, sel, "", 1, true)
-	if err != nil || len(first.Messages) == 0 {
+	first, _, err := a.list(ctx, sel, "", 1, true)
+	if err != nil || len(first) == 0 {
 		return Message{}, false, err
 	}
-	return first.Messages[0], true, nil
+	return first[0], true, nil
 }
 
-func (a *Admin) list(ctx context.Context, sel Selector, after string, limit int, bodies bool) (Page, error) {
+func (a *Admin) list(ctx context.Context, sel Selector, after string, limit int, bodies bool) (messages []Message, next string, err error) {
 	part, last := partParked, int64(0)
 	if after != "" {
 		if _, err := fmt.Sscanf(after, listCursor, &part, &last); err != nil || part < partParked || part > partIntercepted || last < 0 {
-			return Page{}, badCursor(after)
+			return nil, "", badCursor(after)
 		}
 	}
 	s, err := a.locate(ctx, sel)
 	if err != nil {
-		return Page{}, err
+		return nil, "", err
 	}
-	page := Page{Messages: []Message{}}
+	messages = []Message{}
 	add := func(found []operatordb.Message) {
 		for _, m := range found {
 			if m.State == "parked" || m.Reason != "" && m.State != "intercepted" {
 				m.Group = groupOf(m.Type, m.Reason)
 			}
-			page.Messages = append(page.Messages, messageOf(m))
+			messages = append(messages, messageOf(m))
 		}
 	}
 	for ; part < partIntercepted; part, last = part+1, 0 {
 		span := operatordb.Span{Parked: part == partParked, After: last, Limit: min(limit+1, batchSize)}
 		err := s.walk(ctx, span, func(entries []operatordb.Entry) (bool, error) {
-			for len(entries) > 0 && len(page.Messages) < limit {
-				n := min(len(entries), limit-len(page.Messages))
+			for len(entries) > 0 && len(messages) < limit {
+				n := min(len(entries), limit-len(messages))
 				found, err := s.table.List(ctx, s.chosen, s.batch(span.Parked, entries[:n]), bodies)
 				if err != nil {
 					return false, err
@@ -98,27 +92,27 @@ func (a *Admin) list(ctx context.Context, sel Selector, after string, limit int,
 				last, entries = entries[n-1].Seq, entries[n:]
 			}
 			if len(entries) > 0 {
-				page.Next = fmt.Sprintf(listCursor, part, last)
+				next = fmt.Sprintf(listCursor, part, last)
 			}
-			return page.Next == "", nil
+			return next == "", nil
 		})
 		if err != nil {
-			return Page{}, err
+			return nil, "", err
 		}
-		if page.Next != "" {
-			return page, nil
+		if next != "" {
+			return messages, next, nil
 		}
 	}
 	if table, ok := s.interceptions(); ok {
-		room := limit - len(page.Messages)
+		room := limit - len(messages)
 		found, err := table.Interceptions(ctx, s.chosen, last, room+1)
 		if err != nil {
-			return Page{}, err
+			return nil, "", err
 		}
 		if len(found) > room {
-			found, page.Next = found[:room], fmt.Sprintf(listCursor, partIntercepted, last+int64(room))
+			found, next = found[:room], fmt.Sprintf(listCursor, partIntercepted, last+int64(room))
 		}
 		add(found)
 	}
-	return page, nil
+	return messages, next, nil
 }

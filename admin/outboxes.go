@@ -3,6 +3,7 @@ package admin
 import (
 	"context"
 	"fmt"
+	"iter"
 	"slices"
 	"time"
 
@@ -11,29 +12,32 @@ import (
 	"github.com/pgonce/pgonce/internal/schema"
 )
 
-// Outbox is the outbox in one of the databases given. A consumer's database has one
-// too, which is in use if that service also publishes.
-type Outbox struct {
-	// Name is the database's, with the schema unless that is the default, and with
-	// the server where two would otherwise be the same.
-	Name string
-	// Admin operates this outbox, and the inboxes of all the databases.
-	Admin *Admin
-}
-
-// Outboxes returns a's own outbox, then those of Config.Consumers. It does not touch a database.
-func (a *Admin) Outboxes() []Outbox {
-	return convert(a.stores, func(s store) Outbox {
-		name := s.outboxName()
-		if slices.ContainsFunc(a.stores, func(other store) bool { return other != s && other.outboxName() == name }) {
-			server := s.Pool.Config().ConnConfig
-			name += fmt.Sprintf(" at %s:%d", server.Host, server.Port)
+// Outboxes yields a name and an Admin for the outbox of each database. First comes a
+// itself. The others are those of Config.Consumers, since a consumer that also publishes
+// has an outbox in its own database. The status of such an Admin is of its outbox alone,
+// because a's has the consumers and the broker already.
+//
+// A name is the database's, with the schema unless that is the default, and with the
+// server where two would otherwise be the same. Outboxes does not touch a database.
+func (a *Admin) Outboxes() iter.Seq2[string, *Admin] {
+	return func(yield func(string, *Admin) bool) {
+		for i, s := range a.stores {
+			others := slices.DeleteFunc(slices.Clone(a.stores), func(other store) bool { return other == s })
+			name := s.outboxName()
+			if slices.ContainsFunc(others, func(other store) bool { return other.outboxName() == name }) {
+				server := s.Pool.Config().ConnConfig
+				name += fmt.Sprintf(" at %s:%d", server.Host, server.Port)
+			}
+			view := a
+			if i > 0 {
+				view = new(*a)
+				view.own, view.stores, view.outboxOnly = s, append([]store{s}, others...), true
+			}
+			if !yield(name, view) {
+				return
+			}
 		}
-		view := *a
-		view.own = s
-		view.stores = append([]store{s}, slices.DeleteFunc(slices.Clone(a.stores), func(other store) bool { return other == s })...)
-		return Outbox{Name: name, Admin: &view}
-	})
+	}
 }
 
 func (s store) outboxName() string {
@@ -43,18 +47,12 @@ func (s store) outboxName() string {
 	return s.Database + "." + string(s.Schema)
 }
 
-// Status is [Admin.Status], or with exact [Admin.ExactStatus], for the outbox alone:
-// it has no consumers, and asks no broker. If the database cannot be read, its
-// Unreadable and Verdict say so.
-//
-// inUse is false for an outbox that has never had an event, and has no relay.
-func (o Outbox) Status(ctx context.Context, exact bool) (s Status, inUse bool) {
-	a, most := o.Admin, operatordb.CountAll
-	if !exact {
+// readOutboxOnly is readStatus without the consumers and the broker.
+func (a *Admin) readOutboxOnly(ctx context.Context, most int64) (Status, error) {
+	if most != operatordb.CountAll {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, countTimeout)
 		defer cancel()
-		most = operatordb.MostCounted
 	}
 	read := ask(ctx, a.own, func(ctx context.Context, db store, _ []consumer) (Status, error) {
 		s, err := a.outboxStatus(ctx, most)
@@ -68,11 +66,11 @@ func (o Outbox) Status(ctx context.Context, exact bool) (s Status, inUse bool) {
 		})
 		return s, err
 	})
-	s = read.value
+	s := read.value
 	s.Database, s.Schema = a.own.Database, string(a.own.Schema)
 	if read.err != nil {
-		s.Unreadable = []Unreadable{{Database: s.Database, Schema: s.Schema, Outbox: true, Error: safe.Text(read.err.Error(), maxErrorBytes)}}
+		s.Unreadable = []UnreadableDatabase{{Database: s.Database, Schema: s.Schema, Outbox: true, Error: safe.Text(read.err.Error(), maxErrorBytes)}}
 	}
 	s.Verdict = judge(s, time.Now())
-	return s, read.err != nil || s.ActiveRelay != "" || len(s.Readers) > 0 || s.Mark+s.Pending+s.Scheduled+s.Parked+s.Held+int64(len(s.Anomalies)) > 0
+	return s, read.err
 }

@@ -103,9 +103,10 @@ func (a *Admin) Park(ctx context.Context, sel Selector, reason string) (int64, e
 
 func note(text string) string { return safe.Text(strings.TrimSpace(text), maxNote) }
 
-// Now reads the clock of the outbox's database or, given a name, of that consumer's.
-// A Selector's Since and Until are compared with times from that clock.
-func (a *Admin) Now(ctx context.Context, consumer string) (time.Time, error) {
+// DatabaseTime reads the clock of a consumer's database or, if consumer is empty, of the
+// outbox's. That clock stamps the messages, so count a [Selector]'s Since and Until from
+// it wherever this machine's clock may differ.
+func (a *Admin) DatabaseTime(ctx context.Context, consumer string) (time.Time, error) {
 	s, err := a.locate(ctx, Selector{Consumer: consumer})
 	if err != nil {
 		return time.Time{}, err

@@ -9,7 +9,7 @@ import (
 	"github.com/pgonce/pgonce/internal/inboxstore"
 )
 
-// Pause is a pause that is in force.
+// Pause is an operator's order not to run a consumer, or one of its types: see [Admin.Pause].
 type Pause struct {
 	// Type is empty where the whole consumer is paused.
 	Type   string    `json:"type"`
@@ -18,9 +18,9 @@ type Pause struct {
 	Reason string    `json:"reason"`
 }
 
-// Limit says that a running consumer has reached a limit. The key's messages stay
-// unacknowledged, so in time their partition waits too.
-type Limit struct {
+// ReachedLimit says that a running consumer may set no more messages aside for a key.
+// That key's messages stay unacknowledged, so in time their partition waits too.
+type ReachedLimit struct {
 	// Setting is the field of inbox.Config: MaxHeldPerKey or MaxFailingKeys.
 	Setting string `json:"setting"`
 	// Topic and Key say whose messages wait. For MaxFailingKeys they name one of many.
@@ -29,9 +29,10 @@ type Limit struct {
 	Since time.Time `json:"since"`
 }
 
-// Breaker is an open breaker: see inbox.Policy.BreakAfter. Its group's messages
+// OpenBreaker says that a handler has failed so often in a row that the consumer has
+// stopped calling it: see inbox.Policy.BreakAfter. The messages of that type and group
 // wait at no cost in attempts, until one that is tried succeeds.
-type Breaker struct {
+type OpenBreaker struct {
 	// Type is the one that the policy was set for. Group is empty without Policy.GroupBy.
 	Type  string    `json:"type"`
 	Group string    `json:"group"`
@@ -117,15 +118,15 @@ func (c consumer) addPausesAndLimits(ctx context.Context, s *ConsumerStatus) err
 	if err != nil {
 		return err
 	}
-	s.Breakers = convert(open, func(b inboxstore.OpenBreaker) Breaker {
+	s.Breakers = convert(open, func(b inboxstore.OpenBreaker) OpenBreaker {
 		typ, group := inboxstore.SplitTurnGate(b.Gate)
-		return Breaker{Type: typ, Group: group, Since: b.Since}
+		return OpenBreaker{Type: typ, Group: group, Since: b.Since}
 	})
 	if len(open) > 0 {
 		s.OpenBreakers = open[0].Among
 	}
 	limits, err := c.inboxes().Limits(ctx, c.Name)
 	s.Pauses = convert(pauses, func(p inboxstore.Pause) Pause { return Pause(p) })
-	s.Limits = convert(limits, func(l inboxstore.Limit) Limit { return Limit(l) })
+	s.Limits = convert(limits, func(l inboxstore.Limit) ReachedLimit { return ReachedLimit(l) })
 	return err
 }

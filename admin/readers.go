@@ -12,7 +12,7 @@ import (
 )
 
 // Reader is a consumer that reads the outbox itself, with inbox.FromOutbox. Retention
-// waits for it until it is dropped.
+// waits for it until [Admin.DropReader]. Status.Readers lists them.
 type Reader struct {
 	Consumer string `json:"consumer"`
 	// Inbox says where it first kept its claims, which tells readers of one name apart.
@@ -26,9 +26,9 @@ type Reader struct {
 	Unread              int64   `json:"unread"`
 	Estimated           bool    `json:"estimated"`
 	OldestUnreadSeconds float64 `json:"oldest_unread_seconds"`
-	// SilentSeconds is how long ago it last reported. A Running one does so every 5 seconds.
-	SilentSeconds float64 `json:"silent_seconds"`
-	Running       bool    `json:"running"`
+	// AwaySeconds is how long ago it last reported. A Running one does so every 5 seconds.
+	AwaySeconds float64 `json:"away_seconds"`
+	Running     bool    `json:"running"`
 	// HoldsRetention says that the outbox has events, of any topic, that stay until it has passed them.
 	HoldsRetention bool `json:"holds_retention"`
 	// CanMove says that the relay publishes everything that it has still to read, so it
@@ -38,11 +38,6 @@ type Reader struct {
 
 // readsAnotherOutbox is ConsumerStatus.LagUnknown for a reader of an outbox that is not this Admin's.
 const readsAnotherOutbox = "it reads another outbox, whose status has its lag"
-
-// Readers returns the consumers that read the outbox themselves, the slowest first.
-func (a *Admin) Readers(ctx context.Context) ([]Reader, error) {
-	return a.readers(ctx, operatordb.MostCounted)
-}
 
 func (a *Admin) readers(ctx context.Context, most int64) ([]Reader, error) {
 	readers, err := a.own.outbox().Readers(ctx, most)
@@ -98,7 +93,7 @@ func (a *Admin) DropReader(ctx context.Context, o DropReaderOptions) (dropped bo
 	if o.Relay {
 		return a.dropRelay(ctx, o.Force)
 	}
-	readers, err := a.Readers(ctx)
+	readers, err := a.readers(ctx, operatordb.MostCounted)
 	readers = slices.DeleteFunc(readers, func(r Reader) bool { return r.Consumer != consumer || o.Inbox != "" && r.Inbox != o.Inbox })
 	if err != nil || len(readers) == 0 {
 		return false, err
@@ -136,9 +131,9 @@ func (j *judgement) readers() {
 	for _, r := range j.Readers {
 		p := Problem{Consumer: r.Consumer}
 		switch {
-		case r.HoldsRetention && exceeds(r.SilentSeconds, downAfter):
-			p.Kind, p.Since = kindConsumerDown, j.ago(r.SilentSeconds)
-			p.Summary = fmt.Sprintf("consumer %s has not read the outbox for %s: it has %d events unread, and retention waits for it", r.Consumer, duration(r.SilentSeconds), r.Unread)
+		case r.HoldsRetention && exceeds(r.AwaySeconds, downAfter):
+			p.Kind, p.Since = kindConsumerDown, j.ago(r.AwaySeconds)
+			p.Summary = fmt.Sprintf("consumer %s has not read the outbox for %s: it has %d events unread, and retention waits for it", r.Consumer, duration(r.AwaySeconds), r.Unread)
 			p.NextStep = "Start it, or read its log. If it is gone for good or has moved to the broker, drop it with `relay readers drop`."
 		case exceeds(r.OldestUnreadSeconds, behindAfter):
 			p.Kind, p.Since = kindConsumerStalled, j.ago(r.OldestUnreadSeconds)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/pgonce/pgonce/internal/operatordb"
 	"github.com/pgonce/pgonce/internal/outboxstore"
 	"github.com/pgonce/pgonce/internal/pace"
 	"github.com/pgonce/pgonce/internal/schema"
@@ -123,7 +124,7 @@ func (a *Admin) Reconcile(ctx context.Context, r ReconcileOptions) (ReconcileRep
 // was measured. So either the lag counts it, or the consumer had acknowledged it,
 // which it does only after its claim has committed.
 func (r *reconciler) measureInFlight(ctx context.Context) error {
-	readers, err := r.Readers(ctx)
+	readers, err := r.readers(ctx, operatordb.MostCounted)
 	if reader, ok := slowest(readers, r.inbox.Name); ok || err != nil {
 		r.reader = &reader
 		return err

@@ -21,7 +21,8 @@ type RecurringStatus struct {
 	OverdueSeconds float64 `json:"overdue_seconds"`
 }
 
-// RecurringEvent is a recurring event, without its headers and payload.
+// RecurringEvent is an event that is enqueued again and again, on a schedule. Each time is
+// a tick. Its headers and payload are left out.
 type RecurringEvent struct {
 	// ID is that of its latest declaration. Each tick has an ID of its own.
 	ID     string `json:"id"`
@@ -44,7 +45,7 @@ type RecurringEvent struct {
 }
 
 // Recurring lists up to limit (at most 10,000) of the chosen recurring events, in the
-// order in which they were last declared. after is empty, or the next of the page before.
+// order in which they were last declared. after and next are as for [Admin.ParkedPage].
 func (a *Admin) Recurring(ctx context.Context, sel Selector, after string, limit int) (events []RecurringEvent, next string, err error) {
 	chosen, err := sel.storedForRecurring()
 	if err == nil {

@@ -16,16 +16,10 @@ import (
 	"github.com/pgonce/pgonce/internal/wire"
 )
 
-// LaterEvents says what becomes of the events of a key that the consumer has applied
-// after a chosen one, and that are not chosen themselves.
-type LaterEvents string
-
+// The values of ReprocessOptions.Later.
 const (
-	// LaterFollow applies them again too. That restores each key's newest state, but
-	// repeats their increments.
-	LaterFollow LaterEvents = "follow"
-	// LaterSkip leaves them out, so a chosen event may overwrite what they wrote.
-	LaterSkip LaterEvents = "skip"
+	laterFollow = "follow"
+	laterSkip   = "skip"
 )
 
 // ReprocessOptions chooses events for one consumer to apply again.
@@ -41,8 +35,12 @@ type ReprocessOptions struct {
 	// All must be set to reprocess with none of those.
 	All bool
 
-	// Later is required if a key has later events.
-	Later LaterEvents
+	// Later says what becomes of a key's later events: those that the consumer has applied
+	// after a chosen one, and that are not chosen themselves. If there are any, it must be:
+	//   - "follow": they are applied again too, which restores each key's newest state
+	//     but repeats their increments; or
+	//   - "skip": they are left out, so a chosen event may overwrite what they wrote.
+	Later string
 	// Discarded also brings back the chosen messages that were discarded from the inbox.
 	Discarded bool
 	// By says who asks, for Trace. The default is the database's role.
@@ -146,7 +144,7 @@ func (o ReprocessOptions) check() error {
 		return invalid("nothing is chosen: give a time, a type, a key, a biz ID, a tenant or a topic, or ask for all")
 	case !o.Until.IsZero() && !o.Since.Before(o.Until):
 		return invalid("the time range is empty: since (%s) must be before until (%s)", o.Since.Format(time.RFC3339), o.Until.Format(time.RFC3339))
-	case o.Later != "" && o.Later != LaterFollow && o.Later != LaterSkip:
+	case o.Later != "" && o.Later != laterFollow && o.Later != laterSkip:
 		return invalid("later events cannot %.80q: give follow or skip", o.Later)
 	}
 	_, err := Selector{Topic: o.Topic, Type: o.Type, Key: o.Key, BizID: o.BizID, Tenant: o.Tenant}.stored()

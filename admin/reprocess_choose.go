@@ -244,7 +244,7 @@ func (r *reprocessor) eachAfterHeads(ctx context.Context, visit func([]outboxsto
 			h, hasHead := r.heads[keyOf(e)]
 			switch {
 			case !hasHead || e.Position <= h.position || fates[i] != wasApplied:
-			case r.chosen(e) || r.Later == LaterFollow:
+			case r.chosen(e) || r.Later == laterFollow:
 				again = append(again, e)
 			case r.Later == "": // It was applied after the count.
 				r.countLater(keyOf(e), h)

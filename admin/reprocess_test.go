@@ -127,12 +127,12 @@ func TestReprocessMakesTheOperatorChooseWhetherLaterEventsFollow(t *testing.T) {
 	require.Equal(t, found, report)
 	require.Len(t, s.drained(), 4)
 
-	_, err = b.reprocess(admin.ReprocessOptions{BizID: "a2", Later: admin.LaterSkip, By: "ann"})
+	_, err = b.reprocess(admin.ReprocessOptions{BizID: "a2", Later: "skip", By: "ann"})
 	require.NoError(t, err)
 	require.Equal(t, []string{"a2"}, s.drained()[4:])
 	require.Contains(t, b.story("a2"), "reprocessed by ann")
 
-	report, err = b.reprocess(admin.ReprocessOptions{BizID: "a1", Later: admin.LaterFollow})
+	report, err = b.reprocess(admin.ReprocessOptions{BizID: "a1", Later: "follow"})
 	require.NoError(t, err)
 	require.EqualValues(t, 3, report.Queued)
 	require.Equal(t, []string{"a1", "a2", "a3"}, s.drained()[5:])
@@ -140,7 +140,7 @@ func TestReprocessMakesTheOperatorChooseWhetherLaterEventsFollow(t *testing.T) {
 
 func TestOrderedAMessageThatIsBeingAppliedEndsAfterTheReprocessedOnes(t *testing.T) {
 	t.Parallel()
-	for _, later := range []admin.LaterEvents{admin.LaterFollow, ""} {
+	for _, later := range []string{"follow", ""} {
 		t.Run("later="+string(later), func(t *testing.T) {
 			t.Parallel()
 			b := newBooks(t)
@@ -318,7 +318,7 @@ func TestOrderedReprocessLeavesOutTheCopyOfAnExpiredEvent(t *testing.T) {
 				require.NoError(t, err)
 				require.Equal(t, want, [2]int64{report.Events, report.OutOfOrder}, "%+v", o)
 			}
-			_, err = b.reprocess(admin.ReprocessOptions{Key: "a", Later: admin.LaterFollow})
+			_, err = b.reprocess(admin.ReprocessOptions{Key: "a", Later: "follow"})
 			require.NoError(t, err)
 			require.Equal(t, []string{"a3"}, b.queued())
 		})

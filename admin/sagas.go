@@ -41,7 +41,7 @@ type SagaSelector struct {
 	IdleFor time.Duration
 }
 
-// Saga is one run of a business process.
+// Saga is one run of a business process: see package saga.
 type Saga struct {
 	Database string `json:"database"`
 	Consumer string `json:"consumer"`
@@ -68,21 +68,22 @@ type Saga struct {
 	// Early has the types of the events that wait for the start.
 	Early []string `json:"early"`
 
-	// State and History are there only where the selector has an ID.
+	// State, as JSON, and History are there only where the selector has an ID.
+	// Version is the saga.Options.Version with which the state was stored.
 	State   json.RawMessage `json:"state,omitempty"`
 	Version int             `json:"version"`
-	// History has the first entry and the newest ones, 50 in all. Dropped counts those between.
-	History []SagaEntry `json:"history,omitempty"`
-	Dropped int         `json:"dropped,omitempty"`
+	// History has the first entry and the newest ones, 50 in all. HistoryOmitted counts those between.
+	History        []SagaEntry `json:"history,omitempty"`
+	HistoryOmitted int         `json:"history_omitted,omitempty"`
 }
 
-// SagaDeadline is a deadline that is set.
+// SagaDeadline is a time that a saga has set for itself, at which it takes a step unless it has cleared it.
 type SagaDeadline struct {
 	Name  string    `json:"name"`
 	DueAt time.Time `json:"due_at"`
 }
 
-// SagaEntry is a message that has reached a saga.
+// SagaEntry is one entry of a saga's history: an event or a deadline that has reached it.
 type SagaEntry struct {
 	At time.Time `json:"at"`
 	// What is one of:
@@ -166,7 +167,7 @@ func (s store) sagaOf(row sagastore.Saga) Saga {
 	}
 	slices.Reverse(g.Compensations)
 	if len(g.History) > 0 {
-		g.Dropped = row.Entries - len(g.History)
+		g.HistoryOmitted = row.Entries - len(g.History)
 	}
 	return g
 }

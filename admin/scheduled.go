@@ -14,35 +14,34 @@ const scheduledCursor = "s%d.%d"
 
 // Scheduled lists up to limit (at most 10,000) of the chosen events that wait for
 // their time, soonest first and without their payloads. Since and Until bound the
-// time at which they are due. after is empty, or the Next of the page before.
-func (a *Admin) Scheduled(ctx context.Context, sel Selector, after string, limit int) (Page, error) {
+// time at which they are due. after and next are as for [Admin.ParkedPage].
+func (a *Admin) Scheduled(ctx context.Context, sel Selector, after string, limit int) (messages []Message, next string, err error) {
 	chosen, err := sel.storedForScheduled()
 	if err != nil {
-		return Page{}, err
+		return nil, "", err
 	}
 	if err := checkLimit(limit); err != nil {
-		return Page{}, err
+		return nil, "", err
 	}
 	var from outboxstore.Slot
 	if after != "" {
 		var due int64
 		if _, err := fmt.Sscanf(after, scheduledCursor, &due, &from.Seq); err != nil {
-			return Page{}, badCursor(after)
+			return nil, "", badCursor(after)
 		}
 		from.DueAt = time.UnixMicro(due)
 	}
 	events, err := a.own.outbox().Scheduled(ctx, chosen, from, limit+1)
-	var page Page
 	if len(events) > limit {
 		events = events[:limit]
 		last := events[limit-1].Slot
-		page.Next = fmt.Sprintf(scheduledCursor, last.DueAt.UnixMicro(), last.Seq)
+		next = fmt.Sprintf(scheduledCursor, last.DueAt.UnixMicro(), last.Seq)
 	}
-	page.Messages = convert(events, func(e outboxstore.ScheduledEvent) Message {
+	messages = convert(events, func(e outboxstore.ScheduledEvent) Message {
 		e.Message.State, e.Message.DueAt = "scheduled", e.Slot.DueAt
 		return messageOf(e.Message)
 	})
-	return page, err
+	return messages, next, err
 }
 
 // CancelScheduled deletes the events that Scheduled would list, and returns how

@@ -16,7 +16,7 @@ type Status struct {
 	Database string `json:"database"`
 	Schema   string `json:"schema"`
 	// Unreadable has the databases that are left out.
-	Unreadable []Unreadable `json:"unreadable"`
+	Unreadable []UnreadableDatabase `json:"unreadable"`
 	// OtherBroker names the broker, if it is not Kafka.
 	OtherBroker string `json:"other_broker,omitempty"`
 	// BrokerError says why the broker cannot be reached from here, if it is given and cannot.
@@ -26,7 +26,7 @@ type Status struct {
 	Pending int64 `json:"pending"`
 	// Scheduled events are not yet due.
 	Scheduled int64 `json:"scheduled"`
-	// Parked events wait for an operator.
+	// Parked events wait for an operator, the oldest since ParkedSince.
 	Parked      int64     `json:"parked"`
 	ParkedSince time.Time `json:"parked_since,omitzero"`
 	// Held events wait behind a parked event of their key.
@@ -71,15 +71,15 @@ type Status struct {
 
 	Consumers []ConsumerStatus `json:"consumers"`
 
-	// Sagas counts those that have not ended.
+	// Sagas counts those that have not ended. [Admin.CountSagas] adds the others.
 	Sagas []SagaCount `json:"sagas"`
 
 	// Anomalies wait for an operator to deal with them and clear them.
 	Anomalies []AnomalyGroup `json:"anomalies"`
 }
 
-// Unreadable is a database that could not be read.
-type Unreadable struct {
+// UnreadableDatabase is a database that a status leaves out, because it could not be read.
+type UnreadableDatabase struct {
 	Database string `json:"database"`
 	Schema   string `json:"schema"`
 	// Outbox says that it is the outbox's, so that Status has none of its numbers.
@@ -115,7 +115,8 @@ type ConsumerStatus struct {
 	Retrying int64 `json:"retrying"`
 	Held     int64 `json:"held"`
 	// Estimated is as in Status.
-	Estimated   []string  `json:"estimated"`
+	Estimated []string `json:"estimated"`
+	// ParkedSince is when the oldest parked message was parked.
 	ParkedSince time.Time `json:"parked_since,omitzero"`
 	// OldestRetryingSeconds is how long the oldest retrying message has gone unapplied
 	// since it was set aside, or since an operator last retried it.
@@ -138,10 +139,10 @@ type ConsumerStatus struct {
 	// Pauses are in force until [Admin.Resume]. That of the whole consumer comes first.
 	Pauses []Pause `json:"pauses"`
 	// Limits are up to ten that its running instances have reached, the oldest first.
-	Limits []Limit `json:"limits"`
+	Limits []ReachedLimit `json:"limits"`
 	// OpenBreakers counts those that keep messages waiting. Breakers has the ten oldest.
-	OpenBreakers int64     `json:"open_breakers"`
-	Breakers     []Breaker `json:"breakers"`
+	OpenBreakers int64         `json:"open_breakers"`
+	Breakers     []OpenBreaker `json:"breakers"`
 }
 
 // Status takes about as long at any size. It counts up to 10,000 rows of each

@@ -21,6 +21,10 @@ const maxErrorBytes = 1000
 // counts took, without the wait for the broker or for databases that did not answer.
 func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time.Duration, err error) {
 	began := time.Now()
+	if a.outboxOnly {
+		s, err = a.readOutboxOnly(ctx, most)
+		return s, time.Since(began), err
+	}
 	var brokerError string
 	var asking sync.WaitGroup
 	asking.Go(func() { brokerError = a.brokerError(ctx) })
@@ -41,12 +45,12 @@ func (a *Admin) readStatus(ctx context.Context, most int64) (s Status, cost time
 	}
 	s.OtherBroker = a.other.Name
 	s.Database, s.Schema, s.BrokerError = a.own.Database, string(a.own.Schema), brokerError
-	s.Unreadable, s.Consumers, s.Anomalies = []Unreadable{}, []ConsumerStatus{}, []AnomalyGroup{}
+	s.Unreadable, s.Consumers, s.Anomalies = []UnreadableDatabase{}, []ConsumerStatus{}, []AnomalyGroup{}
 	s.Sagas = []SagaCount{}
 	for i, d := range answers {
 		s.Sagas = append(s.Sagas, d.value.Sagas...)
 		if db := a.stores[i]; d.err != nil {
-			s.Unreadable = append(s.Unreadable, Unreadable{db.Database, string(db.Schema), db == a.own, safe.Text(d.err.Error(), maxErrorBytes)})
+			s.Unreadable = append(s.Unreadable, UnreadableDatabase{db.Database, string(db.Schema), db == a.own, safe.Text(d.err.Error(), maxErrorBytes)})
 		}
 		s.Consumers, s.Anomalies, cost = append(s.Consumers, d.value.Consumers...), append(s.Anomalies, d.value.Anomalies...), max(cost, d.value.cost)
 	}

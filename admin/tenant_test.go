@@ -56,9 +56,9 @@ func TestSelectorsKeepToATenant(t *testing.T) {
 			{Key: key}:                                          {""},
 			{Source: "shop"}:                                    {""},
 		} {
-			scheduled, err := b.Scheduled(ctx, sel, "", 10)
+			scheduled, _, err := b.Scheduled(ctx, sel, "", 10)
 			require.NoError(t, err)
-			require.ElementsMatch(t, want, tenantsOf(scheduled.Messages), "%+v", sel)
+			require.ElementsMatch(t, want, tenantsOf(scheduled), "%+v", sel)
 			for _, sel.Consumer = range []string{"", "stock"} {
 				parked, err := b.Parked(ctx, sel, 10)
 				require.NoError(t, err)

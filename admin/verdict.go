@@ -111,7 +111,7 @@ var severities = map[string]string{
 func judge(s Status, now time.Time) Verdict {
 	j := judgement{Status: s, now: now, problems: []Problem{}}
 	j.reach()
-	if !slices.ContainsFunc(s.Unreadable, func(u Unreadable) bool { return u.Outbox }) {
+	if !slices.ContainsFunc(s.Unreadable, func(u UnreadableDatabase) bool { return u.Outbox }) {
 		j.outbox()
 		j.readers()
 		j.recurring()

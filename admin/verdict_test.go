@@ -38,10 +38,10 @@ var situations = map[string]situation{
 	"only calls Once":          {func(_ *Status, c *ConsumerStatus) { c.Topics, c.LagUnknown = nil, "not allowed" }, "", ""},
 
 	"only readers": {func(s *Status, _ *ConsumerStatus) {
-		s.ActiveRelay, s.WithoutRelay, s.Readers = "", true, []Reader{{Consumer: "stock", SilentSeconds: 3600}}
+		s.ActiveRelay, s.WithoutRelay, s.Readers = "", true, []Reader{{Consumer: "stock", AwaySeconds: 3600}}
 	}, "", ""},
 	"reader away": {func(s *Status, _ *ConsumerStatus) {
-		s.Readers = []Reader{{Consumer: "mail", SilentSeconds: 61, HoldsRetention: true}}
+		s.Readers = []Reader{{Consumer: "mail", AwaySeconds: 61, HoldsRetention: true}}
 	}, "consumer_down", "ConsumerDown"},
 	"slow reader": {func(s *Status, c *ConsumerStatus) {
 		s.Readers, c.LagSeconds = []Reader{{Consumer: "stock", OldestUnreadSeconds: 301}}, 301
@@ -53,8 +53,8 @@ var situations = map[string]situation{
 	"overdue ticks":    {func(s *Status, _ *ConsumerStatus) { s.Recurring.OverdueSeconds = 61 }, "ticks_overdue", "RecurringStopped"},
 	"invalid schedule": {func(s *Status, _ *ConsumerStatus) { s.Recurring.Invalid = 1 }, "recurring_invalid", "RecurringStopped"},
 
-	"the outbox's database": {func(s *Status, _ *ConsumerStatus) { *s = Status{Unreadable: []Unreadable{{Outbox: true}}} }, "database", "StatusUnreadable"},
-	"a consumer's database": {func(s *Status, _ *ConsumerStatus) { s.Unreadable = []Unreadable{{}} }, "database", "StatusUnreadable"},
+	"the outbox's database": {func(s *Status, _ *ConsumerStatus) { *s = Status{Unreadable: []UnreadableDatabase{{Outbox: true}}} }, "database", "StatusUnreadable"},
+	"a consumer's database": {func(s *Status, _ *ConsumerStatus) { s.Unreadable = []UnreadableDatabase{{}} }, "database", "StatusUnreadable"},
 	"broker":                {func(s *Status, c *ConsumerStatus) { s.BrokerError, c.LagUnknown = "down", "down" }, "broker", "CannotPublish LagUnreadable"},
 	"lag":                   {func(_ *Status, c *ConsumerStatus) { c.LagUnknown = "not allowed" }, "lag_unknown", "LagUnreadable"},
 	"no relay":              {func(s *Status, _ *ConsumerStatus) { s.ActiveRelay = "" }, "no_relay", "NoActiveRelay"},
@@ -73,8 +73,8 @@ var situations = map[string]situation{
 	"dead, with a lag":     {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"dead, with a retry":   {func(_ *Status, c *ConsumerStatus) { c.Idle, c.OverdueSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
 	"paused":               {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},
-	"open breaker":         {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []Breaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
-	"limit":                {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []Limit{{}} }, "limit parked", "InboxParked LimitReached"},
+	"open breaker":         {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []OpenBreaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
+	"limit":                {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []ReachedLimit{{}} }, "limit parked", "InboxParked LimitReached"},
 	"stuck saga": {func(s *Status, _ *ConsumerStatus) {
 		s.Sagas = []SagaCount{{Consumer: "stock", Name: "checkout", Step: "stock", Count: 9}, {Consumer: "stock", Name: "checkout", Step: "payment", Count: 4, Stuck: 1}}
 	}, "saga_stuck", "SagaStuck"},

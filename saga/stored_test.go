@@ -52,7 +52,7 @@ func TestHistoryKeepsItsFirstEntryAndItsNewest(t *testing.T) {
 	give(30, 35)
 	g := a.saga("rome")
 	require.Len(t, g.History, 50)
-	assert.Equal(t, 16, g.Dropped)
+	assert.Equal(t, 16, g.HistoryOmitted)
 	assert.Equal(t, []string{"rome-0", "rome-17", "rome-34"}, []string{g.History[0].BizID, g.History[1].BizID, g.History[49].BizID})
 }
 

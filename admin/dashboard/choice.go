@@ -21,18 +21,18 @@ var choiceFields = []string{
 
 // choice is the messages that a request is about, and the outbox whose Admin reaches them.
 type choice struct {
-	admin.Outbox
+	outbox
 	admin.Selector
 }
 
 // choose reads a request's choiceFields. Without an outbox, the dashboard's own is meant.
 func (d *dashboard) choose(q url.Values) (c choice, err error) {
 	name := cmp.Or(q.Get("outbox"), d.outboxes[0].Name)
-	i := slices.IndexFunc(d.outboxes, func(o admin.Outbox) bool { return o.Name == name })
+	i := slices.IndexFunc(d.outboxes, func(o outbox) bool { return o.Name == name })
 	if i < 0 {
 		return c, problem{http.StatusBadRequest, "That outbox is in none of the databases given. Start again from the overview."}
 	}
-	c.Outbox, c.Selector = d.outboxes[i], admin.Selector{
+	c.outbox, c.Selector = d.outboxes[i], admin.Selector{
 		Consumer: q.Get("consumer"), ID: q.Get("id"), BizID: q.Get("biz_id"), Source: q.Get("source"), Type: q.Get("type"),
 		Occurrence: q.Get("occurrence"), Tenant: q.Get("tenant"), Topic: q.Get("topic"), Key: q.Get("key"),
 		Group: q.Get("group"), Error: q.Get("error"), Intercepted: q.Get("intercepted") != "",

@@ -47,7 +47,7 @@ func (d *dashboard) runReprocess(ctx context.Context, r *http.Request, dryRun bo
 	return c.Admin.Reprocess(ctx, admin.ReprocessOptions{
 		Consumer: c.Consumer, Topic: c.Topic, Type: c.Type, Key: c.Key, BizID: c.BizID, Tenant: c.Tenant, Since: c.Since, Until: c.Until,
 		All: r.Form.Get("all") == "yes", Discarded: r.Form.Get("discarded") == "yes",
-		Later: admin.LaterEvents(r.PostForm.Get("later")), By: operator(r), DryRun: dryRun,
+		Later: r.PostForm.Get("later"), By: operator(r), DryRun: dryRun,
 	})
 }
 

@@ -54,11 +54,17 @@ type common struct {
 	lookups, actions slots
 }
 
+// outbox is the outbox of one of the databases given.
+type outbox struct {
+	Name  string
+	Admin *admin.Admin
+}
+
 type dashboard struct {
 	common
 	admin *admin.Admin
 	// outboxes has that of admin first.
-	outboxes []admin.Outbox
+	outboxes []outbox
 	// inFleet says that the list of all outboxes is three levels up.
 	inFleet bool
 	monitor *monitor
@@ -96,7 +102,10 @@ func newCommon(cfg Config) (*common, error) {
 }
 
 func (c *common) dashboardOf(a *admin.Admin) *dashboard {
-	outboxes := a.Outboxes()
+	var outboxes []outbox
+	for name, of := range a.Outboxes() {
+		outboxes = append(outboxes, outbox{name, of})
+	}
 	d := &dashboard{common: *c, admin: a, outboxes: outboxes, monitor: &monitor{outboxes: outboxes}, repeats: newRepeats(), mux: http.NewServeMux()}
 	for _, s := range c.sources { // Each monitor keeps its own last counts.
 		d.monitor.sources = append(d.monitor.sources, new(*s))

@@ -39,7 +39,7 @@ func (f failures) Link(path string, g group, pairs ...string) string {
 	return href(path, slices.Concat(f.filter, []string{"outbox", g.Outbox, "consumer", g.Consumer, "group", g.ID}, pairs)...)
 }
 
-func groupsOf(ctx context.Context, o admin.Outbox, sel admin.Selector, options admin.GroupOptions) (f failures) {
+func groupsOf(ctx context.Context, o outbox, sel admin.Selector, options admin.ParkedGroupOptions) (f failures) {
 	found, err := o.Admin.ParkedGroups(ctx, sel, options)
 	for _, g := range found {
 		shown := group{ParkedGroup: g}
@@ -53,17 +53,17 @@ func groupsOf(ctx context.Context, o admin.Outbox, sel admin.Selector, options a
 }
 
 // failuresEverywhere looks in every inbox and every outbox.
-func failuresEverywhere(ctx context.Context, outboxes []admin.Outbox, sel admin.Selector, most int) (all failures) {
+func failuresEverywhere(ctx context.Context, outboxes []outbox, sel admin.Selector, most int) (all failures) {
 	parts := make([]failures, len(outboxes))
 	var asking sync.WaitGroup
 	for i := 1; i < len(outboxes); i++ {
 		asking.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, otherOutboxTimeout)
 			defer cancel()
-			parts[i] = groupsOf(ctx, outboxes[i], sel, admin.GroupOptions{Most: most})
+			parts[i] = groupsOf(ctx, outboxes[i], sel, admin.ParkedGroupOptions{MaxMessages: most})
 		})
 	}
-	parts[0] = groupsOf(ctx, outboxes[0], sel, admin.GroupOptions{Everywhere: true, Most: most})
+	parts[0] = groupsOf(ctx, outboxes[0], sel, admin.ParkedGroupOptions{Everywhere: true, MaxMessages: most})
 	asking.Wait()
 	for _, part := range parts {
 		all.Groups = append(all.Groups, part.Groups...)
@@ -85,7 +85,7 @@ func (d *dashboard) failures(ctx context.Context, r *http.Request) (answer, erro
 	}
 	var f failures
 	if c.Consumer != "" || r.Form.Get("outbox") != "" {
-		f = groupsOf(ctx, c.Outbox, c.Selector, admin.GroupOptions{Most: groupedOnRequest})
+		f = groupsOf(ctx, c.outbox, c.Selector, admin.ParkedGroupOptions{MaxMessages: groupedOnRequest})
 	} else {
 		f = failuresEverywhere(ctx, d.outboxes, c.Selector, groupedOnRequest)
 	}

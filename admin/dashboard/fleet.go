@@ -55,7 +55,7 @@ func outboxPath(database, schema string) string {
 }
 
 func (f *fleet) list(w http.ResponseWriter, r *http.Request) {
-	s := f.admin.RecentStatus(r.Context())
+	s := f.admin.CachedStatus(r.Context())
 	problems := s.Verdict.Problems
 	var page bytes.Buffer
 	err := f.page.Execute(&page, struct {
@@ -97,7 +97,7 @@ func (f *fleet) open(r *http.Request, path string) (*dashboard, error) {
 	if d != nil {
 		return d, nil
 	}
-	outboxes := f.admin.RecentStatus(r.Context()).Outboxes
+	outboxes := f.admin.CachedStatus(r.Context()).Outboxes
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	kept := map[string]*dashboard{}

@@ -19,8 +19,9 @@ const (
 
 // list is one page of the messages of an outbox or an inbox.
 type list struct {
-	admin.Page
-	Outbox string
+	Messages []admin.Message
+	// Next is where the list goes on, and is empty at its end.
+	Next, Outbox string
 }
 
 func (d *dashboard) parkedList(ctx context.Context, r *http.Request) (answer, error) {
@@ -31,18 +32,18 @@ func (d *dashboard) scheduled(ctx context.Context, r *http.Request) (answer, err
 	return d.list(ctx, r, "scheduled", (*admin.Admin).Scheduled)
 }
 
-type lister func(a *admin.Admin, ctx context.Context, sel admin.Selector, after string, limit int) (admin.Page, error)
+type lister func(a *admin.Admin, ctx context.Context, sel admin.Selector, after string, limit int) ([]admin.Message, string, error)
 
 func (d *dashboard) list(ctx context.Context, r *http.Request, page string, read lister) (answer, error) {
 	c, err := d.choose(r.Form)
 	if err != nil {
 		return answer{page: page}, err
 	}
-	found, err := read(c.Admin, ctx, c.Selector, r.Form.Get("after"), listed)
+	found, next, err := read(c.Admin, ctx, c.Selector, r.Form.Get("after"), listed)
 	if err != nil {
 		return answer{page: page}, err
 	}
-	return answer{page: page, data: list{found, c.Name}}, nil
+	return answer{page: page, data: list{found, next, c.Name}}, nil
 }
 
 // confirmation is what an action on many messages would take.
@@ -72,9 +73,10 @@ func (d *dashboard) confirm(ctx context.Context, r *http.Request) (answer, error
 	case "retry-all", "discard-all":
 		err = ask.countFailures(ctx, c)
 	case "cancel":
-		var found admin.Page
-		found, err = c.Admin.Scheduled(ctx, c.Selector, "", countedToConfirm)
-		ask.Count, ask.More = int64(len(found.Messages)), found.Next != ""
+		var found []admin.Message
+		var next string
+		found, next, err = c.Admin.Scheduled(ctx, c.Selector, "", countedToConfirm)
+		ask.Count, ask.More = int64(len(found)), next != ""
 	default:
 		err = errMalformed
 	}
@@ -85,7 +87,7 @@ func (d *dashboard) confirm(ctx context.Context, r *http.Request) (answer, error
 }
 
 func (ask *confirmation) countFailures(ctx context.Context, c choice) error {
-	ask.Failures = groupsOf(ctx, c.Outbox, c.Selector, admin.GroupOptions{Most: groupedOnRequest})
+	ask.Failures = groupsOf(ctx, c.outbox, c.Selector, admin.ParkedGroupOptions{MaxMessages: groupedOnRequest})
 	var last time.Time
 	for _, g := range ask.Failures.Groups {
 		ask.Count, ask.Retrying, ask.More = ask.Count+g.Count, ask.Retrying+g.Retrying, ask.More || g.More
@@ -180,8 +182,8 @@ func (d *dashboard) cancel(ctx context.Context, r *http.Request) (answer, error)
 		return answer{}, err
 	}
 	if r.PostForm.Has("shown") {
-		found, err := c.Admin.Scheduled(ctx, c.Selector, "", countedToConfirm)
-		if err = cmp.Or(err, noMoreThanShown(r, int64(len(found.Messages)))); err != nil {
+		found, _, err := c.Admin.Scheduled(ctx, c.Selector, "", countedToConfirm)
+		if err = cmp.Or(err, noMoreThanShown(r, int64(len(found)))); err != nil {
 			return answer{}, err
 		}
 	}

@@ -20,7 +20,7 @@ func (d *dashboard) message(ctx context.Context, r *http.Request) (answer, error
 	m, found, err := c.Admin.Show(ctx, c.Selector)
 	if c.Consumer == "" && r.Form.Get("outbox") == "" {
 		for i := 1; i < len(d.outboxes) && !found; i++ {
-			c.Outbox = d.outboxes[i]
+			c.outbox = d.outboxes[i]
 			ctx, cancel := context.WithTimeout(ctx, otherOutboxTimeout)
 			var otherErr error
 			m, found, otherErr = c.Admin.Show(ctx, c.Selector)

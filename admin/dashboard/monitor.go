@@ -33,7 +33,7 @@ type reading struct {
 
 // monitor takes a reading when one is asked for and the last has expired.
 type monitor struct {
-	outboxes []admin.Outbox
+	outboxes []outbox
 	sources  []*source
 	// history belongs to the one goroutine that takes a reading.
 	history []sample

@@ -39,7 +39,7 @@ type view struct {
 	// Form is what was asked for and typed, with which the page fills its fields again.
 	Form url.Values
 	// Outboxes has the dashboard's own first.
-	Outboxes []admin.Outbox
+	Outboxes []outbox
 	// InFleet says that there is a list of all outboxes.
 	InFleet bool
 	// Once goes into each form that acts: see repeats.

@@ -23,28 +23,33 @@ type outboxStatus struct {
 
 // Readable reports whether the status has the outbox's numbers.
 func (o outboxStatus) Readable() bool {
-	return !slices.ContainsFunc(o.Unreadable, func(u admin.Unreadable) bool { return u.Outbox })
+	return !slices.ContainsFunc(o.Unreadable, func(u admin.UnreadableDatabase) bool { return u.Outbox })
+}
+
+// inUse is false for an outbox that has never had an event, and has no relay.
+func (o outboxStatus) inUse() bool {
+	return !o.Readable() || o.ActiveRelay != "" || len(o.Readers)+len(o.Anomalies) > 0 || o.Mark+o.Pending+o.Scheduled+o.Parked+o.Held > 0
 }
 
 // takeSurvey returns no error, because each status's verdict names what could not be read.
-func takeSurvey(ctx context.Context, outboxes []admin.Outbox, exact bool) survey {
-	statuses, inUse := make([]admin.Status, len(outboxes)), make([]bool, len(outboxes))
-	var asking sync.WaitGroup
-	for i := 1; i < len(outboxes); i++ {
-		asking.Go(func() { statuses[i], inUse[i] = outboxes[i].Status(ctx, exact) })
-	}
-	readOwn := outboxes[0].Admin.Status
+func takeSurvey(ctx context.Context, outboxes []outbox, exact bool) survey {
+	read := (*admin.Admin).Status
 	if exact {
-		readOwn = outboxes[0].Admin.ExactStatus
+		read = (*admin.Admin).ExactStatus
 	}
-	own, _ := readOwn(ctx)
+	statuses := make([]admin.Status, len(outboxes))
+	var asking sync.WaitGroup
+	for i, o := range outboxes {
+		asking.Go(func() { statuses[i], _ = read(o.Admin, ctx) })
+	}
 	asking.Wait()
 
+	own := statuses[0]
 	s := survey{Outboxes: []outboxStatus{{outboxes[0].Name, own}}}
 	for i := 1; i < len(outboxes); i++ {
 		other := outboxStatus{outboxes[i].Name, statuses[i]}
-		reported := slices.ContainsFunc(own.Unreadable, func(u admin.Unreadable) bool { return u.Database == other.Database && u.Schema == other.Schema })
-		if inUse[i] && (other.Readable() || !reported) {
+		reported := slices.ContainsFunc(own.Unreadable, func(u admin.UnreadableDatabase) bool { return u.Database == other.Database && u.Schema == other.Schema })
+		if other.inUse() && (other.Readable() || !reported) {
 			s.Outboxes = append(s.Outboxes, other)
 		}
 	}

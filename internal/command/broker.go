@@ -103,18 +103,18 @@ func (a *app) awaitBroker(ctx context.Context, log *slog.Logger, publisher Publi
 
 // otherBroker tells package admin about a broker that is not Kafka. It pings with a
 // publisher of its own, so that a busy relay does not pass for a silent broker.
-func (a *app) otherBroker(s *connectionFlags) (admin.Broker, error) {
+func (a *app) otherBroker(s *connectionFlags) (admin.OtherBroker, error) {
 	if a.broker.isKafka() {
-		return admin.Broker{}, nil
+		return admin.OtherBroker{}, nil
 	}
 	if s.broker == nil || !s.broker.Given() {
-		return admin.Broker{Name: a.broker.Name}, nil
+		return admin.OtherBroker{Name: a.broker.Name}, nil
 	}
 	publisher, err := a.openPublisher(s)
 	if err != nil {
-		return admin.Broker{}, err
+		return admin.OtherBroker{}, err
 	}
-	return admin.Broker{Name: a.broker.Name, Ping: publisher.Ping}, nil
+	return admin.OtherBroker{Name: a.broker.Name, Ping: publisher.Ping}, nil
 }
 
 // kafkaOr chooses the words of a help text. BROKER in other stands for the broker's name.

@@ -40,7 +40,7 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 					return
 				}
 				for _, f := range findings {
-					p.finding(f.Finding)
+					p.finding(f)
 				}
 			})
 			if err == nil && (count["error"] > 0 || strict && count["warning"] > 0) {
@@ -63,8 +63,8 @@ settings. It exits 3 on an error, or with --strict on a warning.`,
 	return cmd
 }
 
-// examine leaves the findings about a single outbox without a database and a schema, so that JSON has none.
-func (a *app) examine(ctx context.Context, connections *connectionFlags, settings admin.DoctorOptions) (findings []admin.FleetFinding, err error) {
+// examine checks one outbox, or many.
+func (a *app) examine(ctx context.Context, connections *connectionFlags, settings admin.DoctorOptions) ([]admin.Finding, error) {
 	if a.outboxes.many {
 		fleet, err := a.openFleet(ctx, connections)
 		if err != nil {
@@ -76,8 +76,5 @@ func (a *app) examine(ctx context.Context, connections *connectionFlags, setting
 	if err != nil {
 		return nil, err
 	}
-	for _, f := range operations.Doctor(ctx, settings) {
-		findings = append(findings, admin.FleetFinding{Finding: f})
-	}
-	return findings, nil
+	return operations.Doctor(ctx, settings), nil
 }

@@ -63,11 +63,11 @@ func (p page) fleet(s admin.FleetStatus) {
 			counted(o.Parked, "parked", o.Estimated), counted(o.Held, "held", o.Estimated), len(o.Consumers))
 	}
 	p.consumers(admin.Status{Consumers: s.Consumers, Anomalies: s.Anomalies})
-	if len(s.NoOutbox) > 0 {
+	if len(s.LeftAlone) > 0 {
 		p.linef("")
 	}
-	for _, o := range s.NoOutbox {
-		p.linef("Left alone in %s: %s", o.Database, o.Reason)
+	for _, o := range s.LeftAlone {
+		p.linef("Left alone in %s: %s", o.Database, o.Detail)
 	}
 }
 
@@ -79,7 +79,7 @@ func outboxName(database, schema string) string {
 }
 
 // fleetFindings lists what is not in order, and says each thing that several outboxes share once.
-func (p page) fleetFindings(findings []admin.FleetFinding) {
+func (p page) fleetFindings(findings []admin.Finding) {
 	// The value says that nothing is wrong with the outbox.
 	sound := map[string]bool{}
 	places := map[admin.Finding][]string{}
@@ -92,10 +92,11 @@ func (p page) fleetFindings(findings []admin.FleetFinding) {
 		if f.Level == "ok" {
 			continue
 		}
-		if places[f.Finding] == nil {
-			faults = append(faults, f.Finding)
+		f.Database, f.Schema = "", "" // The rest may be the same for many.
+		if places[f] == nil {
+			faults = append(faults, f)
 		}
-		places[f.Finding] = append(places[f.Finding], place)
+		places[f] = append(places[f], place)
 	}
 	slices.SortStableFunc(faults, func(a, b admin.Finding) int { return cmp.Compare(a.Level, b.Level) }) // "error" sorts first
 	for _, f := range faults {

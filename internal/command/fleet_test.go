@@ -50,7 +50,7 @@ func TestCommandsCoverManySchemas(t *testing.T) {
 	testenv.Eventually(t, "all to be well", func() bool { return command(t, s.env, "status", "--check").code == 0 })
 	status := decoded[admin.FleetStatus](s, 0, "status")
 	require.Len(t, status.Outboxes, 2)
-	assert.Len(t, status.NoOutbox, 2)
+	assert.Len(t, status.LeftAlone, 2)
 	assert.Contains(t, s.expect(0, "doctor", s.kafkaFlag()).stdout, "Outboxes checked: 2, without an error: 2.")
 
 	labels := fmt.Sprintf(`database=%q,schema="tenant_2"`, nameOf(t, database))

@@ -6,8 +6,6 @@ import (
 	"math"
 
 	"github.com/spf13/pflag"
-
-	"github.com/pgonce/pgonce/admin"
 )
 
 // listing prints a list of messages a page at a time, so that its length costs no memory.
@@ -23,16 +21,8 @@ func (l *listing) bind(flags *pflag.FlagSet) {
 	flags.Var((*nonEmpty)(&l.after), "after", "go on where an earlier list ended, as that said")
 }
 
-// print writes one JSON array, or a heading and a row for each message. After an
+// printList writes one JSON array, or a heading and a row for each element. After an
 // error the array stays open, so that no script takes it for the whole list.
-func (l *listing) print(a *app, all bool, ifNone, heading string, read func(after string, limit int) (admin.Page, error), row func(page, admin.Message)) error {
-	return printList(l, a, all, ifNone, heading, func(after string, limit int) ([]admin.Message, string, error) {
-		found, err := read(after, limit)
-		return found.Messages, found.Next, err
-	}, row)
-}
-
-// printList is print for a list of anything.
 func printList[T any](l *listing, a *app, all bool, ifNone, heading string, read func(after string, limit int) ([]T, string, error), row func(page, T)) error {
 	const pageSize = 1000
 	most := l.limit

@@ -63,7 +63,7 @@ func (p *parked) subcommand(cmd *cobra.Command, do func(context.Context, *admin.
 		if err != nil {
 			return err
 		}
-		p.chosen.Since, p.chosen.Until, err = p.within.resolveBy(func() (time.Time, error) { return operations.Now(cmd.Context(), p.chosen.Consumer) })
+		p.chosen.Since, p.chosen.Until, err = p.within.resolveBy(func() (time.Time, error) { return operations.DatabaseTime(cmd.Context(), p.chosen.Consumer) })
 		if err != nil {
 			return err
 		}

@@ -22,7 +22,7 @@ Give a group's ID to list, retry or discard as --group, with its --consumer.`,
 		Example: `  relay parked groups
   relay parked retry --consumer stock --group 3f9a0c51d2`,
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		groups, err := operations.ParkedGroups(ctx, p.chosen, admin.GroupOptions{Everywhere: true})
+		groups, err := operations.ParkedGroups(ctx, p.chosen, admin.ParkedGroupOptions{Everywhere: true})
 		if err != nil && !errors.Is(err, admin.ErrPartial) {
 			return err
 		}

@@ -24,11 +24,11 @@ func (p *parked) listCommand() *cobra.Command {
   relay parked list --consumer stock --error "no such product" --since 2h --all --json`,
 	}, func(ctx context.Context, operations *admin.Admin) error {
 		shared := false
-		err := list.print(p.app, p.chosen.All, "Nothing is parked or held.", "STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tSEQ\tREASON",
-			func(after string, limit int) (admin.Page, error) {
-				found, err := operations.ParkedPage(ctx, p.chosen, after, limit)
-				shared = shared || shareAnIdentity(found.Messages)
-				return found, err
+		err := printList(&list, p.app, p.chosen.All, "Nothing is parked or held.", "STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tSEQ\tREASON",
+			func(after string, limit int) ([]admin.Message, string, error) {
+				found, next, err := operations.ParkedPage(ctx, p.chosen, after, limit)
+				shared = shared || shareAnIdentity(found)
+				return found, next, err
 			},
 			func(out page, m admin.Message) {
 				reason := m.Reason

@@ -37,12 +37,12 @@ a reader has still to read, so it may go on from the broker.`,
 			if err != nil {
 				return err
 			}
-			readers, err := operations.Readers(cmd.Context())
+			status, err := operations.Status(cmd.Context())
 			if err != nil {
 				return err
 			}
-			return a.print(readers, func(p page) {
-				if p.readers(readers); len(readers) == 0 {
+			return a.print(status.Readers, func(p page) {
+				if p.readers(status.Readers); len(status.Readers) == 0 {
 					p.linef("No consumer reads this outbox itself.")
 				}
 			})
@@ -95,7 +95,7 @@ func (p page) readers(readers []admin.Reader) {
 			unread = "about " + unread
 		}
 		if !r.Running {
-			state = "away for " + age(r.SilentSeconds)
+			state = "away for " + age(r.AwaySeconds)
 		}
 		p.linef("%s\t%s\t%s\t%d\t%s\t%s\t%t", r.Consumer, r.Inbox, strings.Join(r.Topics, ","), r.Position, withOldest(unread, r.OldestUnreadSeconds), state, r.CanMove)
 	}

@@ -52,7 +52,7 @@ If it had queued everything, the next run only finishes it, and exits 3.`,
 	flags.Var((*nonEmpty)(&o.BizID), "biz-id", "only this biz ID")
 	bindTenant(flags, &o.Tenant)
 	flags.BoolVar(&o.All, "all", false, "everything that no other flag rules out")
-	flags.StringVar((*string)(&o.Later), "later", "", "follow or skip: what becomes of a key's later events; required if there are any")
+	flags.StringVar(&o.Later, "later", "", "follow or skip: what becomes of a key's later events; required if there are any")
 	flags.BoolVar(&o.Discarded, "discarded", false, "also bring back chosen messages that were discarded from the inbox")
 	flags.StringVar(&o.By, "by", "", "who asks, for the trace; your user and host if unset")
 	flags.BoolVar(&o.DryRun, "dry-run", false, "only count the events")
@@ -83,7 +83,7 @@ func (a *app) reprocess(ctx context.Context, o *reprocessOptions) error {
 	if r.Events > 0 || r.Resumed {
 		a.warn(reprocessWarning)
 	}
-	if r.Later > 0 && o.Later == admin.LaterSkip {
+	if r.Later > 0 && o.Later == "skip" {
 		a.warn(skipLaterWarning)
 	}
 	result := struct {

@@ -27,7 +27,7 @@ func (a *app) sagasCommand() *cobra.Command {
 		Long: `Count the sagas of every database given, by name and step. A count stops at
 10,000 of a name, and then has a plus sign.`,
 		Example: `  relay sagas
-  relay sagas list --stuck-for 15m
+  relay sagas list --idle-for 15m
   relay sagas show order-17`,
 		Args: cobra.NoArgs,
 	}, s.count)
@@ -93,15 +93,15 @@ func idle(seconds float64) string {
 }
 
 func (s *sagas) listCommand() *cobra.Command {
-	var stuckFor duration
+	var idleFor duration
 	var limit int
 	cmd := s.subcommand(&cobra.Command{
 		Use:     "list",
 		Short:   "List the sagas that have not ended, the longest idle first",
-		Example: "  relay sagas list --name checkout --stuck-for 15m\n  relay sagas list --status failed",
+		Example: "  relay sagas list --name checkout --idle-for 15m\n  relay sagas list --status failed",
 		Args:    cobra.NoArgs,
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		s.chosen.IdleFor = stuckFor.Duration
+		s.chosen.IdleFor = idleFor.Duration
 		found, err := operations.Sagas(ctx, s.chosen, limit)
 		if len(found) == limit {
 			defer s.warn("there may be more: narrow the choice, or raise --limit")
@@ -122,7 +122,7 @@ func (s *sagas) listCommand() *cobra.Command {
 	flags.Var((*nonEmpty)(&s.chosen.Step), "step", "only those at this step")
 	flags.Var((*nonEmpty)(&s.chosen.Status), "status", "only those that are unstarted, running, completed, failed, expired or erased")
 	flags.BoolVar(&s.chosen.Stuck, "stuck", false, "only those that have taken no step for longer than their own StuckAfter")
-	flags.Var(&stuckFor, "stuck-for", "only those that have taken no step for this long, such as 15m or 2d")
+	flags.Var(&idleFor, "idle-for", "only those that have taken no step for this long, such as 15m or 2d")
 	flags.IntVar(&limit, "limit", 100, "the most to list, up to 10000")
 	return cmd
 }
@@ -197,8 +197,8 @@ func showSaga(p page, g admin.Saga) {
 			p.linef("\nTIME\tWHAT\tTYPE\tBIZ ID\tSENT\tDETAIL")
 		}
 		p.linef("%s\t%s\t%s\t%s\t%s\t%s", clock(e.At), e.What, cmp.Or(e.Type, "-"), cmp.Or(e.BizID, "-"), listOrDash(e.Sent), e.Detail)
-		if i == 0 && g.Dropped > 0 {
-			p.linef("…\t%d more\t\t\t\t", g.Dropped)
+		if i == 0 && g.HistoryOmitted > 0 {
+			p.linef("…\t%d more\t\t\t\t", g.HistoryOmitted)
 		}
 	}
 }

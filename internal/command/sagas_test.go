@@ -21,7 +21,7 @@ func TestSagasAreCountedListedAndShown(t *testing.T) {
 
 	assert.Regexp(t, `checkout +shop +running +shipment +3 +2 +3h0m`, s.expect(0, "sagas").stdout)
 	assert.Regexp(t, `(?s)order-3 +running, stuck +shipment.*order-2`, s.expect(0, "sagas", "list", "--stuck").stdout)
-	idle := decoded[[]admin.Saga](s, 0, "sagas", "list", "--stuck-for", "150m")
+	idle := decoded[[]admin.Saga](s, 0, "sagas", "list", "--idle-for", "150m")
 	require.Len(t, idle, 1)
 	assert.Equal(t, "order-3", idle[0].ID)
 
@@ -35,5 +35,5 @@ func TestSagasAreCountedListedAndShown(t *testing.T) {
 	s.expect(2, "sagas", "show", "")
 	s.expect(2, "sagas", "list", "--status", "done")
 	s.expect(2, "sagas", "list", "--limit", "0")
-	s.expect(2, "sagas", "list", "--stuck-for", "soon")
+	s.expect(2, "sagas", "list", "--idle-for", "soon")
 }

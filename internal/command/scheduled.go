@@ -55,7 +55,7 @@ func (s *scheduled) subcommand(cmd *cobra.Command, do func(context.Context, *adm
 				return mistake("%[1]s could mean ago or ahead: give +%[1]s for that long from now, or a time", strings.TrimSpace(m.text))
 			}
 		}
-		s.chosen.Since, s.chosen.Until, err = s.due.resolveBy(func() (time.Time, error) { return operations.Now(cmd.Context(), "") })
+		s.chosen.Since, s.chosen.Until, err = s.due.resolveBy(func() (time.Time, error) { return operations.DatabaseTime(cmd.Context(), "") })
 		if err != nil {
 			return err
 		}
@@ -71,8 +71,8 @@ func (s *scheduled) listCommand() *cobra.Command {
 		Short:   "List scheduled events, soonest first",
 		Example: "  relay scheduled list --type order.reminder --all --json",
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		return list.print(s.app, s.chosen.All, "No scheduled event matches. For those that recur, see `relay scheduled recurring`.", "DUE AT\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tOCCURRENCE",
-			func(after string, limit int) (admin.Page, error) {
+		return printList(&list, s.app, s.chosen.All, "No scheduled event matches. For those that recur, see `relay scheduled recurring`.", "DUE AT\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tOCCURRENCE",
+			func(after string, limit int) ([]admin.Message, string, error) {
 				return operations.Scheduled(ctx, s.chosen, after, limit)
 			},
 			func(out page, m admin.Message) {

@@ -12,12 +12,12 @@ import (
 
 // ReaderStatus converts to admin.Reader.
 type ReaderStatus struct {
-	Consumer, Inbox                    string
-	Topics                             []string
-	Position, Unread                   int64
-	Estimated                          bool
-	OldestUnreadSeconds, SilentSeconds float64
-	Running, HoldsRetention, CanMove   bool
+	Consumer, Inbox                  string
+	Topics                           []string
+	Position, Unread                 int64
+	Estimated                        bool
+	OldestUnreadSeconds, AwaySeconds float64
+	Running, HoldsRetention, CanMove bool
 }
 
 // A reader reports about every 5 seconds. One that has crashed cannot say that it has stopped.
@@ -45,7 +45,7 @@ var opReadersSQL = `
 // Readers returns the outbox's readers, the slowest first. It counts up to most rows for each.
 func (o Operator) Readers(ctx context.Context, most int64) ([]ReaderStatus, error) {
 	return operatordb.Collect(ctx, o.DB, opReadersSQL, pgx.NamedArgs{"most": most}, func(r *ReaderStatus) []any {
-		return []any{&r.Consumer, &r.Inbox, &r.Topics, &r.Position, &r.Unread, &r.Estimated, &r.OldestUnreadSeconds, &r.SilentSeconds,
+		return []any{&r.Consumer, &r.Inbox, &r.Topics, &r.Position, &r.Unread, &r.Estimated, &r.OldestUnreadSeconds, &r.AwaySeconds,
 			&r.Running, &r.HoldsRetention, &r.CanMove}
 	})
 }
