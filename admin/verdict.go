@@ -271,9 +271,11 @@ func (j *judgement) consumer(c ConsumerStatus) {
 	if _, ok := slowest(j.Readers, c.Name); ok {
 		c.LagSeconds = 0 // It is judged as a reader.
 	}
-	// A pause or a limit is reason enough for taking nothing.
+	// A limit, or a pause of the whole consumer, is reason enough for taking nothing. That of
+	// a type is not: a running consumer sets such messages aside, where they are not overdue.
+	paused := slices.ContainsFunc(c.Pauses, func(p Pause) bool { return p.Type == "" })
 	waited := max(c.LagSeconds, c.OverdueSeconds)
-	down := c.Idle && exceeds(waited, downAfter) && len(c.Pauses) == 0 && len(c.Limits) == 0
+	down := c.Idle && exceeds(waited, downAfter) && !paused && len(c.Limits) == 0
 	if down {
 		add(kindConsumerDown, j.ago(waited), fmt.Sprintf("takes no messages, though some have waited for %s", duration(waited)),
 			"Start it, or read its log and /readyz. If a message crashes it, stop that one with `relay parked park`.", "doctor")
@@ -281,7 +283,7 @@ func (j *judgement) consumer(c ConsumerStatus) {
 	if exceeds(c.LagSeconds, behindAfter) {
 		add(kindConsumerStalled, j.ago(c.LagSeconds), fmt.Sprintf("is %d messages and %s behind", c.Lag, duration(c.LagSeconds)),
 			"If it is neither down nor paused, it is too slow: read its log, or add instances. It must catch up within the topic's retention.", "doctor")
-	} else if exceeds(c.OverdueSeconds, behindAfter) && len(c.Pauses) == 0 && !down {
+	} else if exceeds(c.OverdueSeconds, behindAfter) && !paused && !down {
 		// A busy key's messages are acknowledged once they are aside, so they are no lag.
 		add(kindConsumerStalled, j.ago(c.OverdueSeconds),
 			fmt.Sprintf("is %s behind with the messages that are aside, of which %s are held", duration(c.OverdueSeconds), held),

@@ -68,13 +68,16 @@ var situations = map[string]situation{
 	"retrying":             {func(_ *Status, c *ConsumerStatus) { c.OldestRetryingSeconds = 301 }, "retrying", "RetryingTooLong"},
 	"slow":                 {func(_ *Status, c *ConsumerStatus) { c.LagSeconds = 301 }, "consumer_stalled", "ConsumerStalled"},
 	"busy key":             {func(_ *Status, c *ConsumerStatus) { c.Held, c.OverdueSeconds = 5000, 301 }, "consumer_stalled", "ConsumerStalled"},
-	"paused type":          {func(_ *Status, c *ConsumerStatus) { c.OverdueSeconds, c.Pauses = 301, []Pause{{Type: "placed"}} }, "paused", "ConsumerPaused"},
-	"reprocess":            {func(_ *Status, c *ConsumerStatus) { c.UnfinishedReprocessSeconds = 61 }, "reprocess_unfinished", "ReprocessUnfinished"},
-	"dead, with a lag":     {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
-	"dead, with a retry":   {func(_ *Status, c *ConsumerStatus) { c.Idle, c.OverdueSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
-	"paused":               {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},
-	"open breaker":         {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []OpenBreaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
-	"limit":                {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []ReachedLimit{{}} }, "limit parked", "InboxParked LimitReached"},
+	"paused type":          {func(_ *Status, c *ConsumerStatus) { c.Idle, c.Held, c.Pauses = true, 5000, []Pause{{Type: "placed"}} }, "paused", "ConsumerPaused"},
+	"dead, with a paused type": {func(_ *Status, c *ConsumerStatus) {
+		c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{Type: "placed"}}
+	}, "consumer_down paused", "ConsumerDown ConsumerPaused"},
+	"reprocess":          {func(_ *Status, c *ConsumerStatus) { c.UnfinishedReprocessSeconds = 61 }, "reprocess_unfinished", "ReprocessUnfinished"},
+	"dead, with a lag":   {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
+	"dead, with a retry": {func(_ *Status, c *ConsumerStatus) { c.Idle, c.OverdueSeconds = true, 61 }, "consumer_down", "ConsumerDown"},
+	"paused":             {func(_ *Status, c *ConsumerStatus) { c.Idle, c.LagSeconds, c.Pauses = true, 61, []Pause{{}} }, "paused", "ConsumerPaused"},
+	"open breaker":       {func(_ *Status, c *ConsumerStatus) { c.OpenBreakers, c.Breakers = 1, []OpenBreaker{{Type: "placed"}} }, "breaker_open", "BreakerOpen"},
+	"limit":              {func(_ *Status, c *ConsumerStatus) { c.Parked, c.Limits = 1, []ReachedLimit{{}} }, "limit parked", "InboxParked LimitReached"},
 	"stuck saga": {func(s *Status, _ *ConsumerStatus) {
 		s.Sagas = []SagaCount{{Consumer: "stock", Name: "checkout", Step: "stock", Count: 9}, {Consumer: "stock", Name: "checkout", Step: "payment", Count: 4, Stuck: 1}}
 	}, "saga_stuck", "SagaStuck"},

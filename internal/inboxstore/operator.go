@@ -68,6 +68,9 @@ const opDueSQL = `greatest(a.retry_at, CASE WHEN a.waits_for <> 'key' THEN (
 	SELECT greatest(g.probe_at, CASE WHEN g.next_at > now() + interval '1 second' THEN g.next_at END)
 	FROM {schema}.inbox_gate AS g WHERE (g.consumer, g.gate) = (a.consumer, a.waits_for)) END) AS retry_at`
 
+// The gates of the consumer's types that are paused.
+const opClosedByPauseSQL = `ARRAY(SELECT '` + pauseGates + `' || type FROM {schema}.inbox_pause WHERE consumer = @consumer)`
+
 // Each part of the WITH reads up to @most rows, the oldest first. A message that keeps
 // failing may be newer than a million held ones, so failing has an index of its own.
 //
@@ -84,7 +87,8 @@ WITH parked AS (
 ), waiting AS (
 	SELECT count(*) FILTER (WHERE state = 'retrying') AS retrying, count(*) FILTER (WHERE state = 'held') AS held,
 		count(*) > @most::bigint AS cut, min(retry_at) FILTER (WHERE state = 'retrying' OR its_turn) AS due
-	FROM (SELECT ` + opDueSQL + `, waits_for <> 'key' OR deferred AND waits_for IS NULL AS its_turn, ` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
+	FROM (SELECT ` + opDueSQL + `, waits_for <> 'key' AND waits_for <> ALL (` + opClosedByPauseSQL + `) OR deferred AND waits_for IS NULL AS its_turn,
+			` + opInboxStateSQL + ` AS state FROM {schema}.inbox_aside AS a
 		WHERE consumer = @consumer AND seq > 0 AND parked_at IS NULL ORDER BY seq` + operatordb.OverMost + `) AS a
 ), failing AS (
 	SELECT count(*) AS n, min(since) FILTER (WHERE NOT unstarted) AS since, min(since) FILTER (WHERE unstarted) AS unstarted_since, min(retry_at) AS due
