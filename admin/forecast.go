@@ -37,10 +37,10 @@ func (a *Admin) forecastSizes(ctx context.Context, outboxRetention time.Duration
 
 // forecast takes a negative retention for rows that stay for good.
 func forecast(table, rows string, g operatordb.Growth, retention time.Duration) Finding {
-	finding := Finding{Level: levelOK, Check: "forecast"}
+	result := Finding{Level: levelOK, Check: "forecast"}
 	if g.Rows == 0 {
-		finding.Detail = fmt.Sprintf("%s got no %s in the last day", table, rows)
-		return finding
+		result.Detail = fmt.Sprintf("%s got no %s in the last day", table, rows)
+		return result
 	}
 	// A few rows that were written a moment ago are no high rate.
 	period := max(g.Since, time.Minute)
@@ -56,8 +56,8 @@ func forecast(table, rows string, g operatordb.Growth, retention time.Duration) 
 		}
 		outlook = fmt.Sprintf("levels off at about %s with a retention of %s", diskSize(bytesPerSecond*retention.Seconds()), kept)
 	}
-	finding.Detail = fmt.Sprintf("%s %s, going by %d %s of %.0f bytes in the last %s", table, outlook, g.Rows, rows, g.RowBytes, period.Round(time.Second))
-	return finding
+	result.Detail = fmt.Sprintf("%s %s, going by %d %s of %.0f bytes in the last %s", table, outlook, g.Rows, rows, g.RowBytes, period.Round(time.Second))
+	return result
 }
 
 func diskSize(bytes float64) string {

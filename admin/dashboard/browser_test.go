@@ -8,8 +8,10 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgonce/pgonce/admin"
 	"github.com/pgonce/pgonce/admin/dashboard"
 	"github.com/pgonce/pgonce/internal/testkit/testenv"
 )
@@ -19,6 +21,7 @@ func TestInChromium(t *testing.T) {
 	b := openBrowser(t)
 	b.run("an incident", func(t *testing.T) { handleAnIncident(t, b) })
 	b.run("a page that is left open", func(t *testing.T) { leaveThePageOpen(t, b) })
+	b.run("sagas, readers and many outboxes", func(t *testing.T) { lookAtAFleet(t, b) })
 	b.run("real traffic", func(t *testing.T) { watchRealTraffic(t, b) })
 }
 
@@ -234,4 +237,40 @@ func watchRealTraffic(t *testing.T, b *browser) {
 	search("order-large")
 	b.see("#timeline", "by night-shift, dashboard at 127.0.0.1: sent by post "+markup)
 	b.inspect("discarded")
+}
+
+func lookAtAFleet(t *testing.T, b *browser) {
+	s, calm := newSite(t), newSite(t)
+	calm.lease()
+	s.register("shop")
+	s.enqueue("order-1", "order-1", "{}")
+	s.lease()
+	s.exec(`INSERT INTO {schema}.outbox_reader (consumer, inbox, known_as, topics, position, mark, mark_id, holder, newest, archive, running, seen_at)
+		VALUES ('search-index', 'shop', '', '{orders, payments}', 0, 0, '', 1, now(), false, false, now() - interval '3 hours'),
+			('shop', 'shop', '', '{orders}', 1, 1, '', 1, now(), false, true, now())`)
+	s.exec(`INSERT INTO {schema}.saga (id, name, tenant, consumer, status, step, stepped_at, stuck_at, entries, state, pending, history)
+		SELECT gen_random_uuid(), 'checkout', 'acme', 'shop', 'running', step, now() - interval '2 hours', stuck_at, 60, json_build_object('note', $1::text),
+			'{"deadlines": [{"name": "reply", "due_at": "2031-01-02T03:04:05Z"}], "compensations": [{"type": "stock.release"}, {"type": "payment.refund"}]}',
+			ARRAY['{"at": "2030-01-02T03:04:05Z", "what": "start", "type": "order.placed", "biz_id": "1", "sent": ["stock.reserve", "payment.charge"]}'::json,
+				'{"at": "2030-01-02T04:04:05Z", "what": "stale deadline", "detail": "payment"}']
+		FROM (VALUES ('shipment', now()), ('shipment', now()), ('payment', NULL)) AS given (step, stuck_at)`, markup)
+	logger, _ := testenv.Logger(t)
+	pools := map[string]*pgxpool.Pool{"orders.db.internal:5432/shop": s.pool}
+	fleet, err := admin.NewFleet(pools, []string{s.schema, calm.schema}, admin.Config{Logger: logger})
+	require.NoError(t, err)
+	handler, err := dashboard.NewFleet(fleet, dashboard.Config{Logger: logger})
+	require.NoError(t, err)
+
+	b.visit(s.mount(handler).URL + prefix)
+	b.see("#outboxes", calm.schema)
+	b.inspect("fleet")
+	b.click("[data-kind=saga_stuck] .button")
+	b.see(".readers", "away for")
+	b.inspect("readers")
+	b.click("[data-kind=saga_stuck] .button")
+	b.see("#saga-list", "shipment")
+	b.inspect("sagas")
+	b.click("#saga-list a")
+	b.see("main", "58 more")
+	b.inspect("saga")
 }

@@ -177,6 +177,8 @@ func (b *browser) inspect(name string) {
 		require.Empty(b.t, b.eval(`[...document.querySelectorAll("html, body *:not(input, svg *, #whose)")]
 			.filter(e => e.checkVisibility() && (e.getBoundingClientRect().right > document.documentElement.clientWidth + 1 || e.scrollWidth > e.clientWidth + 1 && e.clientWidth > 0))
 			.map(e => e.outerHTML.slice(0, 100)).join("\n")`), "%s at %d px", name, width)
+		require.Empty(b.t, b.eval(`[...document.querySelectorAll("nav a")].filter(e => e.offsetHeight > 2 * parseFloat(getComputedStyle(e).lineHeight))
+			.map(e => e.textContent).join()`), "links that break in two: %s at %d px", name, width)
 		if *screenshots != "" {
 			height := min(b.eval("document.documentElement.scrollHeight").(float64), 2000)
 			var image struct{ Data []byte }

@@ -58,7 +58,11 @@ func (p page) fleet(s admin.FleetStatus) {
 			p.linef("%s\t%s\tunknown\t%d\t-\t-\t-\t-\t-", o.Database, cmp.Or(o.Schema, "all"), len(o.Verdict.Problems))
 			continue
 		}
-		p.linef("%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\t%d", o.Database, o.Schema, cmp.Or(o.ActiveRelay, "none"), len(o.Verdict.Problems),
+		relay := cmp.Or(o.ActiveRelay, "none")
+		if o.WithoutRelay {
+			relay = "not needed"
+		}
+		p.linef("%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\t%d", o.Database, o.Schema, relay, len(o.Verdict.Problems),
 			withOldest(counted(o.Pending, "pending", o.Estimated), o.OldestPendingSeconds), counted(o.Scheduled, "scheduled", o.Estimated),
 			counted(o.Parked, "parked", o.Estimated), counted(o.Held, "held", o.Estimated), len(o.Consumers))
 	}
