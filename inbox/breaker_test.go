@@ -32,6 +32,7 @@ func TestABreakerSpendsNoAttemptsOnAnOutage(t *testing.T) {
 			// No message may have its second attempt before the breaker opens.
 			policy := inbox.Policy{BreakAfter: 5, GroupBy: byPrefix, RetryDelay: time.Hour, MaxAttempts: 100}
 			a, b := start(w, policy, do), start(w, policy, do)
+			began := time.Now()
 			a.send(spread("d", 20)...)
 			b.send(spread("dd", 20)...)
 			w.awaitCount(aside, 40)
@@ -39,12 +40,12 @@ func TestABreakerSpendsNoAttemptsOnAnOutage(t *testing.T) {
 			a.send(series("healthy", 3)...)
 			w.awaitCount(effects, 3)
 
-			// Only probes go out, two seconds apart. Both get their leases after began, so a stall only makes this longer.
-			began := time.Now()
+			// Only probes go out, each two seconds after the last or after the opening. A stall only makes them fewer.
 			w.awaitCount(aside+" WHERE lease IS NOT NULL", 0)
 			before := failed.Load()
 			awaitAtLeast(t, "failures", &failed, before+2)
-			require.GreaterOrEqual(t, time.Since(began), time.Second)
+			probes := failed.Load() - before
+			require.LessOrEqual(t, probes, int64(time.Since(began)/(2*time.Second)))
 			require.Equal(t, []int{5}, column[int](w, `SELECT sum(attempts) FROM `+aside))
 
 			up.Store(true)
