@@ -66,16 +66,25 @@ func TestTheREADMEsCodeAndEveryRelayRunOnceInstalled(t *testing.T) {
 	}
 }
 
-// installQuickstart installs the relay, and the programs of Getting started, which hold the README's code.
-func (u *user) installQuickstart(t *testing.T) {
-	own, code := u.newModule(t, "examples/quickstart")
-	readme := recorded(t, "../../README.md")
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readme, -1)
+// The test above runs these files, and so the README's code.
+func TestTheREADMEsCodeIsInTheQuickstart(t *testing.T) {
+	t.Parallel()
+	files, err := filepath.Glob("../../examples/quickstart/*/*.go")
+	require.NoError(t, err)
+	var code string
+	for _, file := range files {
+		code += squeeze(recorded(t, file))
+	}
+	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(recorded(t, "../../README.md"), -1)
 	require.NotEmpty(t, blocks)
 	for _, block := range blocks {
-		require.True(t, strings.Contains(squeeze(code), squeeze(block[1])), "the README shows code that examples/quickstart lacks:\n%s", block[1])
+		require.True(t, strings.Contains(code, squeeze(block[1])), "the README shows code that examples/quickstart lacks:\n%s", block[1])
 	}
+}
 
+// installQuickstart installs the relay, and the programs of Getting started.
+func (u *user) installQuickstart(t *testing.T) {
+	own := u.newModule(t, "examples/quickstart")
 	if u.clone != "" {
 		u.follow(t, "README.md", relayFromClone, u.clone, "")
 		u.follow(t, "README.md", libraryFromClone, own, "")
@@ -90,7 +99,7 @@ func (u *user) installQuickstart(t *testing.T) {
 // installBroker compiles a program that imports a broker's module, and returns the path of that module's relay.
 func (u *user) installBroker(t *testing.T, broker string) string {
 	const page = "docs/brokers.md"
-	own, _ := u.newModule(t, broker+"/example/consumer")
+	own := u.newModule(t, broker+"/example/consumer")
 	builtIn := own
 	if u.clone != "" {
 		builtIn = filepath.Join(u.clone, broker)
@@ -105,21 +114,20 @@ func (u *user) installBroker(t *testing.T, broker string) string {
 	return filepath.Join(builtIn, "relay")
 }
 
-// newModule makes an example the user's own module, and returns its directory and its code.
-func (u *user) newModule(t *testing.T, example string) (dir, code string) {
+// newModule makes an example the user's own module, and returns its directory.
+func (u *user) newModule(t *testing.T, example string) string {
 	const name = "example.com/shop"
-	dir = t.TempDir()
+	dir := t.TempDir()
 	require.NoError(t, os.CopyFS(dir, os.DirFS("../../"+example)))
 	require.NoError(t, filepath.WalkDir(dir, func(file string, entry os.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
 		text := strings.ReplaceAll(recorded(t, file), modulePath+"/"+example, name)
-		code += text
 		return os.WriteFile(file, []byte(text), 0o644)
 	}))
 	run(t, dir, u.env, "go", "mod", "init", name)
-	return dir, code
+	return dir
 }
 
 // follow runs a command that a page of the docs gives.
