@@ -141,7 +141,7 @@ func TestReprocessMakesTheOperatorChooseWhetherLaterEventsFollow(t *testing.T) {
 func TestOrderedAMessageThatIsBeingAppliedEndsAfterTheReprocessedOnes(t *testing.T) {
 	t.Parallel()
 	for _, later := range []string{"follow", ""} {
-		t.Run("later="+string(later), func(t *testing.T) {
+		t.Run("later="+later, func(t *testing.T) {
 			t.Parallel()
 			b := newBooks(t)
 			entered, leave := make(chan struct{}, 9), make(chan struct{})
