@@ -140,7 +140,7 @@ func checkDatabase(ctx context.Context, s store) (findings []Finding, usable boo
 	}
 	migrations := finding(levelOK, "migrations", s.String()+" is up to date", "")
 	if err := s.Schema.Check(ctx, s.Pool); errors.Is(err, schema.ErrNotMigrated) {
-		migrations = finding(levelError, "migrations", s.String()+" is not migrated", "run `relay migrate --schema "+string(s.Schema)+"` on it")
+		migrations = finding(levelError, "migrations", s.String()+" is not migrated", "run `relay migrate --schema "+string(s.Schema)+"`, with that database's URL as DATABASE_URL")
 	} else if err != nil {
 		migrations = finding(levelError, "migrations", s.String()+": "+err.Error(), "grant this role USAGE on the schema and SELECT on its table schema_version")
 	}

@@ -22,7 +22,7 @@ type EraseOptions struct {
 	// By and Reason are required, and kept for good in each database's table erasure.
 	By, Reason string
 	// Discard also takes what is not yet delivered: events that are scheduled or
-	// unpublished, messages that are aside in an inbox, and sagas that have not ended. That sets aside the
+	// unpublished, messages that are aside in an inbox, and sagas that have not ended. That gives up the
 	// promise that every committed event is delivered.
 	Discard bool
 	// DryRun only counts, and refuses nothing.

@@ -13,7 +13,7 @@ const maxNote = 1000
 
 // RetryOptions says how far a retry may go.
 type RetryOptions struct {
-	// Force also takes the Unprovable messages, which sets aside the promise that
+	// Force also takes the Unprovable messages, which gives up the promise that
 	// they are applied only once.
 	Force bool
 	// By says who asks, for Trace. The default is the database's role.
@@ -59,7 +59,7 @@ type DiscardOptions struct {
 // Discard gives up the chosen parked messages for good, and returns how many.
 // The ones held behind them then go ahead.
 //
-// It sets aside the promise that every committed event is delivered. In an inbox
+// It gives up the promise that every committed event is delivered. In an inbox
 // it leaves a claim, even where that had been deleted, so a replay of the message is
 // a duplicate. In the outbox, an event that is not parked may be on its way to the
 // broker already.

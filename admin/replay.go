@@ -31,7 +31,7 @@ type ReplayOptions struct {
 // the count says how far it got; running it again is harmless.
 //
 // A copy has the event's ID, identity and time, so a consumer skips what it has
-// claimed. For one that has not, Replay sets aside the promise of order: the
+// claimed. For one that has not, Replay gives up the promise of order: the
 // copy arrives after newer events of its key.
 func (a *Admin) Replay(ctx context.Context, r ReplayOptions) (replayed int64, err error) {
 	if r.Consumer != "" {

@@ -126,7 +126,7 @@ func (a *Admin) Reprocess(ctx context.Context, o ReprocessOptions) (ReprocessRep
 	}
 	switch {
 	case r.report.KeysAside > 0:
-		err = invalid("nothing is reprocessed, because keys have messages aside (%d, such as %.80q): retry or discard those first, or narrow the choice",
+		err = invalid("nothing is reprocessed, because keys have messages that are parked, retrying or held (%d, such as %.80q): retry or discard those first, or narrow the choice",
 			r.report.KeysAside, r.report.SomeKeysAside[0])
 	case r.report.Later > 0 && o.Later == "":
 		err = r.undecided()

@@ -34,7 +34,7 @@ type Policy struct {
 	// Concurrency is how many messages of a group run at once, in all instances together.
 	Concurrency int
 	// PerSecond is how many messages of a group start in a second, in all instances
-	// together, retries included. They are spread evenly.
+	// together, retries included. It is an average: one second can have 5% more, and one besides.
 	PerSecond float64
 	// BreakAfter opens a group's breaker when that many different keys have failed
 	// with no success between them. One message is then tried every 2 seconds, failures

@@ -12,7 +12,7 @@ import (
 	"github.com/pgonce/pgonce/internal/flagenv"
 )
 
-const eraseWarning = `--discard sets aside the promise "Complete": what was not yet delivered never will be, unless the relay had handed it to the broker already`
+const eraseWarning = `--discard gives up the promise "Complete": what was not yet delivered never will be, unless the relay had handed it to the broker already`
 
 func (a *app) eraseCommand() *cobra.Command {
 	var request admin.EraseOptions
@@ -65,6 +65,9 @@ func (a *app) erase(ctx context.Context, request admin.EraseOptions, connections
 	}
 	if err != nil {
 		return err
+	}
+	if len(connections.consumerURLs) == 0 {
+		a.warn("no consumer's database was given, so only the outbox's was searched: if consumers have their own, run this again with CONSUMER_DATABASE_URLS")
 	}
 	result := struct {
 		admin.EraseReport

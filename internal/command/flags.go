@@ -137,8 +137,9 @@ func bindTenant(flags *pflag.FlagSet, tenant *string) {
 	flags.Var((*nonEmpty)(tenant), "tenant", "only this tenant's; a tenant's key or source is found only with it")
 }
 
-// nonEmpty is a flag that refuses to be empty: an unset shell variable would
-// otherwise widen the choice without a word.
+// nonEmpty is a flag that chooses what a command works on. It refuses to be empty,
+// since an unset shell variable would widen the choice without a word. And it
+// refuses a second value, which would drop the first as quietly.
 type nonEmpty string
 
 func (*nonEmpty) Type() string     { return "string" }
@@ -147,6 +148,9 @@ func (f *nonEmpty) String() string { return string(*f) }
 func (f *nonEmpty) Set(text string) error {
 	if text == "" {
 		return errors.New("give a value, or leave the flag out")
+	}
+	if *f != "" && string(*f) != text {
+		return errors.New("it is given twice, and takes one value: run the command once for each")
 	}
 	*f = nonEmpty(text)
 	return nil

@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	discardOutboxWarning = `this sets aside the promise "Complete": the discarded events never reach the broker, and later events of their keys go ahead`
-	discardInboxWarning  = `this sets aside the promises "Complete" and "Ordered": the discarded messages are never applied, even if replayed, and later messages of their keys go ahead`
-	forceWarning         = `--force sets aside the promise "Once": a mismatch, or a message older than the inbox's retention, may apply its operation a second time`
+	discardOutboxWarning = `this gives up the promise "Complete": the discarded events never reach the broker, and later events of their keys go ahead`
+	discardInboxWarning  = `this gives up the promises "Complete" and "Ordered": the discarded messages are never applied, even if replayed, and later messages of their keys go ahead`
+	forceWarning         = `--force gives up the promise "Once": a mismatch, or a message older than the inbox's retention, may apply its operation a second time`
 )
 
 func (p *parked) retryCommand() *cobra.Command {
@@ -67,7 +67,7 @@ func (p *parked) discardCommand() *cobra.Command {
 		Use:   "discard",
 		Short: "Give parked messages up for good, and record who and why",
 		Long: `Give parked messages up for good. Who, when and why are recorded, and shown by
-` + "`relay trace`" + `. This sets aside the promise that every event is delivered; the
+` + "`relay trace`" + `. This gives up the promise that every event is delivered; the
 messages held behind a discarded one then go ahead.`,
 		Example: `  relay parked discard --biz-id order-17 --reason "refunded by hand"`,
 	}, func(ctx context.Context, operations *admin.Admin) error {

@@ -23,8 +23,11 @@ func (p *parked) listCommand() *cobra.Command {
 		Example: `  relay parked list
   relay parked list --consumer stock --error "no such product" --since 2h --all --json`,
 	}, func(ctx context.Context, operations *admin.Admin) error {
-		shared := false
-		err := printList(&list, p.app, p.chosen.All, "Nothing is parked or held.", "STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tSEQ\tREASON",
+		shared, ifNone := false, "Nothing is parked or held."
+		if p.chosen.Consumer == "" {
+			ifNone = "Nothing is parked or held in the outbox. For a consumer's messages add --consumer, or see `" + p.relative("groups", "") + "`."
+		}
+		err := printList(&list, p.app, p.chosen.All, ifNone, "STATE\tID\tTOPIC\tKEY\tTYPE\tBIZ ID\tPARKED AT\tSEQ\tREASON",
 			func(after string, limit int) ([]admin.Message, string, error) {
 				found, next, err := operations.ParkedPage(ctx, p.chosen, after, limit)
 				shared = shared || shareAnIdentity(found)
@@ -82,7 +85,7 @@ func (p *parked) showCommand() *cobra.Command {
 			return err
 		}
 		if !found {
-			return answerIsNo("no parked or held message matches: see `relay parked list`")
+			return answerIsNo("no parked or held message matches: %s", p.whereToLook())
 		}
 		if matches, err := operations.Parked(ctx, p.chosen, 2); err == nil && shareAnIdentity(matches) {
 			p.warn("other payloads of this operation match too: see `relay parked list`, and choose with --seq")

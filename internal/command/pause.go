@@ -58,7 +58,7 @@ their keys wait in PostgreSQL, and other keys go on.`,
 					what = "Type " + target.typ + " of consumer " + target.consumer
 				}
 				if changed {
-					out.linef("%s is paused. Its instances start no such handler after 2 seconds.", what)
+					out.linef("%s is paused. That reaches every instance within 2 seconds.", what)
 				} else {
 					out.linef("%s was paused already.", what)
 				}

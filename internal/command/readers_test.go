@@ -65,7 +65,8 @@ func TestOperatingAnOutboxThatHasOnlyReaders(t *testing.T) {
 	require.NotContains(t, command(t, s.env, "doctor").stdout, "KAFKA_BROKERS")
 	require.Equal(t, []string{"enqueued", "applied"}, s.traced("order-0"))
 	require.Contains(t, s.expect(exitMistake, "readers", "drop", "--consumer", "stock").stderr, "stop it first")
-	s.expect(0, "erase", "--biz-id", "order-2", "--reason", "asked")
+	require.Contains(t, s.expect(0, "erase", "--biz-id", "order-2", "--reason", "asked").stderr, "no consumer's database was given")
+	require.Contains(t, s.expect(0, "parked", "list").stdout, "in the outbox. For a consumer's messages add --consumer")
 
 	// One claim is lost, and two events are unread.
 	stop()

@@ -11,7 +11,7 @@ import (
 	"github.com/pgonce/pgonce/admin"
 )
 
-const reconcileWarning = `this sets aside the promise "Ordered": the repaired events arrive after newer events of their keys`
+const reconcileWarning = `this gives up the promise "Ordered": the repaired events arrive after newer events of their keys`
 
 type reconcileOptions struct {
 	connectionFlags
@@ -47,7 +47,7 @@ applied because another payload has claimed their biz ID.
 		RunE: func(cmd *cobra.Command, _ []string) error { return a.reconcile(cmd.Context(), o) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.consumer, "consumer", "", "the consumer's name; required")
+	flags.Var((*nonEmpty)(&o.consumer), "consumer", "the consumer's name; required")
 	flags.Var(&o.grace, "grace", "how long a published event counts as in flight, on top of the consumer's lag")
 	flags.BoolVar(&o.repair, "repair", false, "publish the missing events again; they arrive after newer events of their keys")
 	flags.IntVar(&o.limit, "limit", 1000, "the most missing events to list; all are counted and repaired")

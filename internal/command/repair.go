@@ -6,7 +6,7 @@ import (
 	"github.com/pgonce/pgonce/relay"
 )
 
-const repairWarning = `this sets aside the promise "Ordered": the moved events go out by enqueue time, which is only as good as the database's clock`
+const repairWarning = `this gives up the promise "Ordered": the moved events go out by enqueue time, which is only as good as the database's clock`
 
 func (a *app) repairCommand() *cobra.Command {
 	return &cobra.Command{

@@ -9,7 +9,7 @@ import (
 	"github.com/pgonce/pgonce/admin"
 )
 
-const replayWarning = `this sets aside the promise "Ordered": a consumer that lacks one of these events gets it after newer events of its key`
+const replayWarning = `this gives up the promise "Ordered": a consumer that lacks one of these events gets it after newer events of its key`
 
 func (a *app) replayCommand() *cobra.Command {
 	var request admin.ReplayOptions

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	reprocessWarning = `this sets aside the promise "Once": the consumer applies these events a second time, so increments and calls to other systems repeat`
-	skipLaterWarning = `--later skip sets aside the promise "Ordered": old events are applied over newer ones of their keys`
+	reprocessWarning = `this gives up the promise "Once": the consumer applies these events a second time, so increments and calls to other systems repeat`
+	skipLaterWarning = `--later skip gives up the promise "Ordered": old events are applied over newer ones of their keys`
 )
 
 type reprocessOptions struct {
@@ -30,10 +30,12 @@ func (a *app) reprocessCommand() *cobra.Command {
 		Use:   "reprocess",
 		Short: "Have one consumer apply events again",
 		Long: `Have one consumer apply events again that the outbox still has, in their keys'
-order. This sets aside the promise "Once". No other consumer is affected, and the
+order. This gives up the promise "Once". No other consumer is affected, and the
 broker is not used. An event must match every flag that is given.
 
-It refuses keys that have messages aside. If a key has later events, choose:
+--since and --until go by when an event was enqueued, not applied.
+
+It refuses keys that have messages parked, retrying or held. If a key has later events, choose:
   --later follow  applies those again too: restores the newest state, but repeats increments
   --later skip    leaves them out: an old value may overwrite a newer one
 
@@ -45,7 +47,7 @@ If it had queued everything, the next run only finishes it, and exits 3.`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return a.reprocess(cmd.Context(), o) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.Consumer, "consumer", "", "the consumer's name; required")
+	flags.Var((*nonEmpty)(&o.Consumer), "consumer", "the consumer's name; required")
 	flags.Var((*nonEmpty)(&o.Topic), "topic", "only this topic")
 	flags.Var((*nonEmpty)(&o.Type), "type", "only this type")
 	flags.Var((*nonEmpty)(&o.Key), "key", "only this key")
@@ -120,12 +122,12 @@ func (p page) reprocessed(r admin.ReprocessReport, o admin.ReprocessOptions) {
 		}
 	}
 	if !o.DryRun {
-		p.linef("queued\t%d\tfor the running consumer", r.Queued)
+		p.linef("queued\t%d\tto be applied once the consumer runs and is not paused", r.Queued)
 		return
 	}
 	p.linef("This was a dry run.")
 	if r.KeysAside > 0 {
-		p.linef("It would be refused: %d keys have messages aside, such as %s.", r.KeysAside, strings.Join(r.SomeKeysAside, ", "))
+		p.linef("It would be refused: %d keys have messages that are parked, retrying or held, such as %s. Retry or discard those first, or narrow the choice.", r.KeysAside, strings.Join(r.SomeKeysAside, ", "))
 	}
 	if r.Later > 0 && o.Later == "" {
 		p.linef("It needs --later follow, which restores the newest state but repeats increments, or --later skip.")

@@ -96,6 +96,9 @@ func (a *app) printStatus(s admin.Status, withOutbox bool) error {
 		if withOutbox {
 			p.outbox(s)
 		}
+		if len(s.Consumers) == 0 && len(s.Unreadable) == 0 {
+			p.linef("\nNo consumer was found, so none was checked. For those in other databases, set CONSUMER_DATABASE_URLS.")
+		}
 		p.consumers(s)
 	})
 }
@@ -116,7 +119,7 @@ func (p page) verdict(v admin.Verdict) {
 }
 
 func (p page) outbox(s admin.Status) {
-	p.linef("")
+	p.linef("\nOUTBOX")
 	if s.WithoutRelay {
 		p.linef("active relay\tnone is needed: consumers read the outbox themselves")
 	} else {

@@ -21,7 +21,12 @@ type Transfer func(ctx context.Context, idempotencyKey string, o Order, cents in
 func Payments(in *inbox.Inbox, box *outbox.Outbox, transfer Transfer) {
 	event.HandleEffect(in, chargeCard,
 		func(ctx context.Context, m inbox.Message, o Order) (bool, error) {
-			return transfer(ctx, m.IdempotencyKey("payments/charge"), o, o.Cents)
+			accepted, err := transfer(ctx, m.IdempotencyKey("payments/charge"), o, o.Cents)
+			if err != nil {
+				// The card may have been charged. Keep asking, since only a reply can lead to a refund.
+				return false, inbox.RetryAfter(2*time.Second, err)
+			}
+			return accepted, nil
 		},
 		func(ctx context.Context, tx pgx.Tx, _ inbox.Message, o Order, accepted bool) error {
 			if !accepted {
