@@ -100,7 +100,7 @@ func TestTheRunbooksGrantsAreEnough(t *testing.T) {
 		return testenv.Connect(t, owner.String())
 	}
 	producer, relaying, consumer, operator, bare := role("producer"), role("relay"), role("consumer"), role("operator"), role("bare")
-	runbook, err := os.ReadFile("../docs/operations.md")
+	runbook, err := os.ReadFile("../docs/deploying.md")
 	require.NoError(t, err)
 	grants := regexp.MustCompile("(?s)## Privileges.*?```sql\n(.*?)```").FindSubmatch(runbook)
 	b.exec(strings.ReplaceAll(string(grants[1]), "pgonce", b.schema))

@@ -70,7 +70,7 @@ func TestEveryAlertIsTestedAndInTheRunbook(t *testing.T) {
 	alerts := matches(`- alert: (\w+)`, read(t, rulesFile))
 	require.NotEmpty(t, alerts)
 	require.Subset(t, matches(`alertname: (\w+)`, read(t, "prometheus/alerts_test.yml")), alerts)
-	require.ElementsMatch(t, alerts, matches("(?m)^\\| `(Pgonce\\w+)`", read(t, "../docs/operations.md")))
+	require.ElementsMatch(t, alerts, matches("(?m)^\\| `(Pgonce\\w+)`", read(t, "../docs/monitoring.md")))
 }
 
 func TestGrafanaQueriesAreValid(t *testing.T) {

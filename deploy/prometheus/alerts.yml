@@ -1,4 +1,4 @@
-# Alerts for pgonce. docs/operations.md gives each one's cause and command.
+# Alerts for pgonce. docs/monitoring.md gives each one's cause.
 #
 # Scrape the relays of one outbox, or of one set of outboxes, as one job. Standbys report
 # the same gauges as the active relay, so every rule aggregates by job. Relays of many

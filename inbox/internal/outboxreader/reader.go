@@ -102,7 +102,7 @@ func (r *Reader) Run(ctx context.Context) error {
 			return nil
 		}
 		if session.Code(err) == pgerrcode.InsufficientPrivilege {
-			err = fmt.Errorf("%w; in the outbox's database a reader needs the grants that docs/operations.md lists for the relay", err)
+			err = fmt.Errorf("%w; in the outbox's database a reader needs the grants that docs/deploying.md lists for the relay", err)
 		}
 		if !r.started.Load() && schema.Misconfigured(err) {
 			return err
