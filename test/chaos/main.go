@@ -2,7 +2,7 @@
 // consumers while it breaks all of them, and then checks that each committed
 // message took effect once and in order.
 //
-// A run has a round of a minute or two for every 200,000 messages, up to 25. Each
+// A run has a round of several minutes for every 200,000 messages, up to 25. Each
 // round injects every kind of fault, several at a time, in an order and for
 // lengths that the seed decides. Only the unclean election comes alone, after
 // every second round, beginning with the first. The seed does not decide what a
