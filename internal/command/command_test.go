@@ -64,6 +64,8 @@ func TestAMistakeGivesOneLineWithTheFixAndNoPassword(t *testing.T) {
 		{"erase --key a --key b --reason asked", "", "given twice"},
 		{"reprocess --consumer stock --biz-id 1 --biz-id 2", "", "given twice"},
 		{"reconcile --consumer stock --consumer billing", "", "given twice"},
+		{"parked retry --consumer stock --seq 1 --seq 2", "", "given twice"},
+		{"scheduled cancel --occurrence= --occurrence b", "", "given twice"},
 		{"parked discard --all", "", "--reason"},
 		{"parked list --consumer typo", "", "has never run"},
 		{"parked list --limit 0", "", "give 1 or more"},

@@ -129,6 +129,7 @@ func bindSelector(flags *pflag.FlagSet, s *admin.Selector) {
 	flags.Var((*nonEmpty)(&s.Source), "source", "only this source")
 	flags.Var((*nonEmpty)(&s.Type), "type", "only this type")
 	flags.StringVar(&s.Occurrence, "occurrence", "", "only this occurrence of a scheduled event")
+	refuseSecondValue(flags.Lookup("occurrence"))
 	bindTenant(flags, &s.Tenant)
 	flags.BoolVar(&s.All, "all", false, "everything that no other flag rules out")
 }
@@ -150,8 +151,25 @@ func (f *nonEmpty) Set(text string) error {
 		return errors.New("give a value, or leave the flag out")
 	}
 	if *f != "" && string(*f) != text {
-		return errors.New("it is given twice, and takes one value: run the command once for each")
+		return errGivenTwice
 	}
 	*f = nonEmpty(text)
 	return nil
+}
+
+var errGivenTwice = errors.New("it is given twice, and takes one value: run the command once for each")
+
+// refuseSecondValue is for a choice that is no nonEmpty: a number, or a text that may be empty.
+func refuseSecondValue(flag *pflag.Flag) { flag.Value = singleValue{flag.Value, flag} }
+
+type singleValue struct {
+	pflag.Value
+	flag *pflag.Flag
+}
+
+func (v singleValue) Set(text string) error {
+	if v.flag.Changed && v.String() != text {
+		return errGivenTwice
+	}
+	return v.Value.Set(text)
 }

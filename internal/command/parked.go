@@ -34,6 +34,7 @@ func (a *app) parkedCommand() *cobra.Command {
 	cmd.PersistentFlags().Var((*nonEmpty)(&p.chosen.Consumer), "consumer", "work on this consumer's inbox instead of the outbox")
 	bindSelector(cmd.PersistentFlags(), &p.chosen)
 	cmd.PersistentFlags().Int64Var(&p.chosen.Seq, "seq", 0, "only the inbox's message with this number, for those that share an ID")
+	refuseSecondValue(cmd.PersistentFlags().Lookup("seq"))
 	cmd.PersistentFlags().Var((*nonEmpty)(&p.chosen.Group), "group", "only the group with this ID, from relay parked groups")
 	cmd.PersistentFlags().Var((*nonEmpty)(&p.chosen.Error), "error", "only those whose error contains this text, letter for letter")
 	cmd.PersistentFlags().Var(&p.within.since, "since", "only those parked at or after this time, such as 2030-01-31T15:04:05Z, or this long ago, such as 2h")
