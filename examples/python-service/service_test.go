@@ -69,6 +69,7 @@ func TestAPythonServiceSendsBySQLAndReceivesByWebhook(t *testing.T) {
 	require.Equal(t, http.StatusOK, pay("4", "b", 7))
 	require.Equal(t, http.StatusUnprocessableEntity, pay("4", "b", 7), "it rolls back, so it sends nothing")
 
+	awaitBalances("a=100", "b=7") // Until the forwarder has started, the commands do not know its consumer.
 	testenv.Eventually(t, "the poison to be parked, with the service's reason", func() bool {
 		return strings.Contains(operate("parked list --consumer to-balances --json"), "not_overdrawn")
 	})
