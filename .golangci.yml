@@ -30,6 +30,11 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # The functions in a table of cases share one signature, so some never fail.
+      - path: _test\.go$
+        linters: [unparam]
+        text: '\$\d+ - result 0 \(error\) is always nil'
 
 formatters:
   enable:

@@ -26,11 +26,12 @@ ifdef everything
 endif
 
 # Every test, with the race detector. After `make test LEFT=FILE`, the same LEFT runs only the rest.
+RACE ?= -race
 test-all:
 ifdef everything
 	@tools/test-programs
 endif
-	@status=0; $(run_tests) -all -- -race $(ARGS) || status=1; \
+	@status=0; $(run_tests) -all -- $(RACE) $(ARGS) || status=1; \
 		$(if $(everything),$(MAKE) --no-print-directory --keep-going --jobs=2 test-rabbitmq test-rocketmq || status=1;) exit $$status
 
 # The packages that hold SQL, on another major version of PostgreSQL, which micromamba installs once.
