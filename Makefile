@@ -65,7 +65,7 @@ bench:
 	cd test/bench && go run . $(ARGS)
 
 test-rabbitmq:
-	cd rabbitmq && go test -race -count=1 $(ARGS) ./...
+	cd rabbitmq && go test $(RACE) -count=1 $(ARGS) ./...
 
 # Without the race detector, which RocketMQ's Go client does not pass.
 test-rocketmq:
